@@ -1,0 +1,1 @@
+"""A job's settings: one frozen section per part of the workflow."""

@@ -1,0 +1,1 @@
+"""Users' samples, read into rows that a model can run."""

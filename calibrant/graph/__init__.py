@@ -1,0 +1,1 @@
+"""Loading, walking and editing ONNX graphs."""

@@ -1,0 +1,1 @@
+"""From statistics to an INT8 graph: plan, fit and emit."""

@@ -1,0 +1,1 @@
+"""Immutable artifacts, named by their content, and the steps that made them."""

@@ -1,0 +1,1 @@
+"""What each runtime wants of an INT8 graph."""

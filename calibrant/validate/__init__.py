@@ -1,0 +1,1 @@
+"""The gate: fidelity, task metric, coverage and speed against the source model."""

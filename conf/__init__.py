@@ -1,0 +1,1 @@
+"""Target tables and example jobs."""
