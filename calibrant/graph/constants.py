@@ -1,0 +1,29 @@
+"""Values that are known before the model runs."""
+
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from calibrant.store.graphs import read_tensor
+
+
+def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The tensor of an initializer of any scope, unread: its type and shape cost nothing."""
+    if value is None or not value.is_initializer() or value.is_graph_input():
+        return None
+    return value.const_value
+
+
+def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
+    """The values of an initializer of any scope."""
+    tensor = tensor_of(value)
+    return None if tensor is None else read_tensor(tensor)
+
+
+def scalar_of(value: ir.Value | None) -> float | None:
+    """The number in an initializer with one element, whatever its rank."""
+    tensor = tensor_of(value)
+    if tensor is None or tensor.size != 1 or tensor.dtype == ir.DataType.STRING:
+        return None
+    return float(read_tensor(tensor).item())

@@ -1,0 +1,44 @@
+"""A model's inputs and outputs, as data and runtimes see them."""
+
+import onnx_ir as ir
+
+from calibrant.store.documents import Document, Record
+
+
+class Port(Record):
+    """One input or output."""
+
+    name: str
+    dtype: str
+    """A NumPy type's name (`object` for strings), or `sequence` or `optional` where the port is no tensor."""
+    shape: tuple[int | str | None, ...] | None
+    """A size, a name or None for each axis; only a size is fixed. None when even the rank is unknown."""
+
+
+class Signature(Document):
+    """The inputs that a caller must feed, and the outputs, in the model's order."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+def signature_of(model: ir.Model) -> Signature:
+    return Signature(
+        inputs=tuple(_port(value) for value in model.graph.inputs if not value.is_initializer()),
+        outputs=tuple(_port(value) for value in model.graph.outputs),
+    )
+
+
+def dimension_of(dimension: int | ir.SymbolicDim) -> int | str | None:
+    """Exporters also spell an unknown size as -1, "?" or an empty name. None of these ties two axes together."""
+    if isinstance(dimension, int):
+        return dimension if dimension >= 0 else None
+    return None if dimension.value in (None, "", "?", "-1", "None") else dimension.value
+
+
+def _port(value: ir.Value) -> Port:
+    name = value.name or ""
+    if not isinstance(value.type, ir.TensorType):
+        return Port(name=name, dtype="optional" if isinstance(value.type, ir.OptionalType) else "sequence", shape=None)
+    shape = None if value.shape is None else tuple(map(dimension_of, value.shape))
+    return Port(name=name, dtype=value.type.dtype.numpy().name, shape=shape)

@@ -1,0 +1,64 @@
+"""Every pass by name, in the default order."""
+
+from difflib import get_close_matches
+from importlib.metadata import entry_points
+
+from calibrant.errors import InputError
+from calibrant.passes.contract import Fact, Pass
+
+ENTRY_POINT_GROUP = "calibrant.passes"
+CANONICAL = (Fact.INLINED, Fact.OPSET, Fact.INITIALIZERS, Fact.FLOAT32, Fact.NAMES, Fact.FOLDED)
+
+
+def _built_in(
+    name: str, needs: tuple[Fact, ...] = (), gives: tuple[Fact, ...] = (), breaks: tuple[Fact, ...] = ()
+) -> tuple[str, Pass]:
+    """The pass `a-b` is the function `a_b(model, store)` of the module `calibrant.passes.a_b`."""
+    function = name.replace("-", "_")
+    return name, Pass(f"calibrant.passes.{function}:{function}", needs, gives, breaks)
+
+
+REWRITING = dict(
+    [
+        _built_in("inline-functions", gives=(Fact.INLINED,), breaks=(Fact.INITIALIZERS, Fact.FOLDED, Fact.SHAPES)),
+        _built_in("raise-opset", needs=(Fact.INLINED,), gives=(Fact.OPSET,), breaks=(Fact.INITIALIZERS, Fact.FOLDED)),
+        _built_in("lift-constants", needs=(Fact.INLINED,), gives=(Fact.INITIALIZERS,)),
+        _built_in("unique-names", needs=(Fact.INLINED,), gives=(Fact.NAMES,)),
+        _built_in("widen-fp16", needs=(Fact.OPSET, Fact.INITIALIZERS), gives=(Fact.FLOAT32,)),
+        _built_in("fold-constants", needs=(Fact.OPSET, Fact.INITIALIZERS), gives=(Fact.FOLDED, Fact.SHAPES)),
+        _built_in("remove-identities", needs=(Fact.OPSET, Fact.INITIALIZERS)),
+        _built_in("merge-subexpressions", needs=(Fact.INITIALIZERS,)),
+        _built_in("fuse-layernorm", needs=(*CANONICAL, Fact.SHAPES)),
+        _built_in("fuse-gelu", needs=(*CANONICAL, Fact.SHAPES)),
+        _built_in("fuse-hardswish", needs=(*CANONICAL, Fact.SHAPES)),
+        _built_in("fold-pads", needs=CANONICAL),
+        _built_in("fold-batchnorm", needs=CANONICAL),
+    ]
+)
+# These tidy up, after users' passes too.
+FINISHING = dict(
+    [
+        _built_in("remove-dead-code"),
+        _built_in("infer-shapes", needs=(Fact.INLINED,), gives=(Fact.SHAPES,)),
+    ]
+)
+BUILT_IN = REWRITING | FINISHING
+
+
+def find_pass(name: str) -> Pass:
+    """A built-in pass, or one that an installed package offers."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    offered = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in offered.names:
+        known = [*BUILT_IN, *sorted(offered.names)]
+        nearest = get_close_matches(name, known, n=1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The passes are: {', '.join(known)}."
+        raise InputError(f"There is no pass named {name!r}. {hint}")
+    try:
+        found = offered[name].load()
+    except Exception as error:
+        raise InputError(f"The pass {name!r} ({offered[name].value}) cannot be imported: {error}") from error
+    if not isinstance(found, Pass):
+        raise InputError(f"The entry point of the pass {name!r} must name a calibrant.passes.contract.Pass.")
+    return found
