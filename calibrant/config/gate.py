@@ -1,0 +1,96 @@
+"""Settings of the gate: what is measured, and what a model must reach."""
+
+import re
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from calibrant.config.section import Section
+
+OutputKind = Literal["scores", "values", "exact", "ignore"]
+METRIC_NAMES = "accuracy, top5 (any k), f1, token_accuracy, perplexity, spearman, recall10 (any k), none"
+_BUILT_IN = re.compile(r"auto|none|accuracy|f1|token_accuracy|perplexity|spearman|(top|recall)[1-9]\d{0,5}")
+_SPELLINGS = {"top1": "accuracy", "topk": "top5", "neighbour_recall": "recall10", "neighbor_recall": "recall10"}
+
+
+class MetricOptions(Section):
+    """The task metric."""
+
+    name: str = "auto"
+    """A built-in metric, `none`, or `module:function`. `auto` is accuracy when there are class labels."""
+    output: str | None = None
+    """The output that the metric reads, when the model has several that fit."""
+    direction: Literal["higher", "lower"] | None = None
+    """Whether a higher or a lower value of a `module:function` metric is better."""
+    confidence: float = Field(0.95, ge=0.5, lt=1)
+    """The coverage of the paired interval around the metric's loss."""
+
+    @property
+    def is_custom(self) -> bool:
+        return ":" in self.name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_a_name(cls, given: object) -> object:
+        return {"name": given} if isinstance(given, str) else given
+
+    @field_validator("name")
+    @classmethod
+    def _spell(cls, name: str) -> str:
+        if ":" in name:
+            return name
+        plain = re.sub(r"^(top|recall)[_@]", r"\1", name.lower().replace("-", "_"))
+        plain = _SPELLINGS.get(plain, plain)
+        if not _BUILT_IN.fullmatch(plain):
+            raise ValueError(f"unknown metric {name!r}. Choose from {METRIC_NAMES}, or module:function")
+        return plain
+
+    @model_validator(mode="after")
+    def _check_direction(self) -> Self:
+        if self.is_custom and self.direction is None:
+            raise ValueError(f"say which way {self.name} improves: set gate.metric.direction to higher or lower")
+        return self
+
+
+class OutputOptions(Section):
+    """How the models' outputs are collected and read."""
+
+    kinds: dict[str, OutputKind] = Field(default_factory=dict)
+    """By output name: `scores` (KL divergence), `values` (SQNR), `exact` (agreement) or `ignore`."""
+    batch_size: int = Field(8, ge=1)
+    """The most rows in one run while accuracy is measured. Large outputs get smaller batches."""
+    disk_limit_mb: int = Field(2048, ge=1)
+    """About the most disk space that the FP32 outputs of one split take. Beyond it, fewer rows are used."""
+
+
+class TimingOptions(Section):
+    """How speed is measured."""
+
+    batch_size: int = Field(8, ge=1)
+    """Rows in the timed batch. Set it to what the model will serve."""
+    threads: int = Field(0, ge=0, le=1024)
+    """The runtime's threads. 0 is the runtime's default."""
+    seconds: float = Field(1.5, gt=0, le=600)
+    """How long to measure. A model that seems too slow is measured for longer."""
+
+
+class GateOptions(Section):
+    """What a model must reach to pass."""
+
+    max_kl: float = Field(0.025, ge=0)
+    """The highest mean KL divergence of class scores from FP32, in nats."""
+    min_sqnr_db: float = Field(20.0, ge=-300, le=300)
+    """The lowest signal-to-noise ratio of other float outputs."""
+    min_worst_sqnr_db: float = Field(10.0, ge=-300, le=300)
+    """The lowest signal-to-noise ratio on the worst twentieth of rows, against the mean signal power."""
+    min_agreement: float = Field(0.99, ge=0, le=1)
+    """The lowest share of integer and boolean elements that equal FP32's."""
+    max_metric_loss: float = Field(0.01, ge=0)
+    """The highest loss of the task metric, as a share of the FP32 score."""
+    min_int8_share: float = Field(0.5, ge=0, le=1)
+    """The lowest share of weights stored as INT8."""
+    min_speedup: float = Field(1.0, ge=0)
+    """The lowest speed-up over FP32, within measured noise. 0 turns the check off."""
+    metric: MetricOptions = MetricOptions()
+    outputs: OutputOptions = OutputOptions()
+    timing: TimingOptions = TimingOptions()

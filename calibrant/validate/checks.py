@@ -1,0 +1,53 @@
+"""The gate's fidelity rules. The search and the verdict both read them from here."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from calibrant.config.gate import GateOptions
+from calibrant.store.documents import Record
+from calibrant.validate.layout import CLASS_SCORES
+from calibrant.validate.tally import Deviation, decibels
+
+ROWS_SHOWN = 5
+
+
+class Check(Record):
+    name: str
+    """`kl`, `sqnr`, `worst_rows`, `agreement`, `finite`, `shape`, `metric`, `int8_share` or `speed`."""
+    passed: bool
+    message: str
+    gated: bool = True
+    """False for a figure that is only reported."""
+
+
+def fidelity_checks(deviation: Deviation, options: GateOptions) -> Iterator[tuple[Check, float]]:
+    """Each check on an output or part, with its error over the error allowed."""
+
+    def check(name: str, error: float, allowed: float, message: str) -> tuple[Check, float]:
+        # The slack keeps 99 of 100 from missing 99% by a rounding error.
+        strain = 0.0 if error == 0 else error / (allowed * (1 + 1e-12)) if allowed and error > 0 else math.inf
+        return Check(name=name, passed=strain <= 1, message=f"{deviation.title}: {message}"), strain
+
+    if rows := deviation.misshapen_rows:
+        yield check("shape", 1, 0, f"its shape or type differs from FP32's on {list_rows(rows)}")
+        return
+    if rows := deviation.not_finite_rows:
+        yield check("finite", 1, 0, f"NaN or infinity differs from FP32 on {list_rows(rows)}")
+    if deviation.kind in CLASS_SCORES:
+        message = f"KL divergence {deviation.kl:.3g} nats (at most {options.max_kl:g})"
+        yield check("kl", deviation.kl, options.max_kl, message)
+    elif deviation.kind == "exact":
+        message = f"{deviation.agreement:.2%} of elements agree (at least {options.min_agreement:.2%})"
+        yield check("agreement", 1 - deviation.agreement, 1 - options.min_agreement, message)
+    else:
+        for name, noise, floor, where in (
+            ("sqnr", deviation.noise, options.min_sqnr_db, ""),
+            ("worst_rows", deviation.worst_noise, options.min_worst_sqnr_db, " on the worst twentieth of rows"),
+        ):
+            yield check(name, noise, 10 ** (-floor / 10), f"SQNR {decibels(noise):.1f} dB{where} (at least {floor:g})")
+
+
+def list_rows(rows: Sequence[int]) -> str:
+    shown = ", ".join(map(str, sorted(rows)[:ROWS_SHOWN]))
+    more = f" and {len(rows) - ROWS_SHOWN} more" if len(rows) > ROWS_SHOWN else ""
+    return f"row{'s' * (len(rows) > 1)} {shown}{more}"

@@ -1,0 +1,90 @@
+"""Runs the source model for its outputs and for what can be learned about their layout."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx_ir.passes.common import InlinePass
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+
+from calibrant.data.batch import Batch
+from calibrant.data.dataset import Dataset
+from calibrant.errors import InputError
+from calibrant.graph.names import Namer
+from calibrant.runtime.ort import open_graph
+from calibrant.runtime.sessions import Feeds, session_run
+from calibrant.store.graphs import get_graph
+from calibrant.store.store import Ref, Store
+from calibrant.validate.tails import Tail, maker_of
+
+NO_PARTS = np.empty(0, np.uint8)
+PROBE_ROWS = 3
+
+
+class SourceModel:
+    def __init__(self, store: Store, source: Ref) -> None:
+        model = get_graph(store, source)
+        if model.functions:
+            InlinePass()(model)
+        outputs = list(model.graph.outputs)
+        self.output_names = [output.name or "" for output in outputs]
+        self.makers = [maker_of(output) for output in outputs]
+        self._tails = [tail if len(tail.parts) > 1 else None for tail in map(Tail, outputs)]
+        self.parts = [tuple(part.name or "" for part in tail.parts) if tail else () for tail in self._tails]
+        self._measured = list(dict.fromkeys(value for tail in self._tails if tail for value in tail.values))
+        _output_shapes(model, self._measured)
+        self._run = session_run(open_graph(store, model))
+
+    def run(self, batch: Batch) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+        """Each output, with the part numbers of its elements."""
+        results = self._run_rows(batch.feeds, batch)
+        shapes = dict(zip(self._measured, results[len(self._tails) :], strict=True))
+        return [
+            (output, tail.number_elements(shapes) if tail else NO_PARTS)
+            for output, tail in zip(results, self._tails, strict=False)
+        ]
+
+    def probe(self, dataset: Dataset) -> tuple[list[int | None], int]:
+        """Each output's row axis, and the bytes of output for one row."""
+        batch = dataset.typical_batch(1)
+        outputs = self._run_rows(batch.feeds, batch)[: len(self._tails)]
+        width = _width(batch) if dataset.batched else 1
+        row_bytes = max(1, sum(output.nbytes for output in outputs) // width)
+        if not dataset.batched:
+            return [None] * len(outputs), row_bytes
+        wider = outputs
+        if _width(dataset.typical_batch(PROBE_ROWS)) != width:
+            wider = self._run_rows({name: feed.repeat(PROBE_ROWS, 0) for name, feed in batch.feeds.items()}, batch)
+            width = PROBE_ROWS
+        return [_row_axis(one, many, width) for one, many in zip(outputs, wider, strict=False)], row_bytes
+
+    def _run_rows(self, feeds: Feeds, batch: Batch) -> list[NDArray[Any]]:
+        try:
+            return self._run(feeds)
+        except (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.RuntimeException) as error:
+            shapes = ", ".join(f"{name} {list(feed.shape)}" for name, feed in feeds.items())
+            raise InputError(
+                f"The FP32 model fails on rows {batch.rows.tolist()} ({shapes}): {str(error).strip()} "
+                "Check that the data is prepared as the model expects."
+            ) from error
+
+
+def _width(batch: Batch) -> int:
+    return len(next(iter(batch.feeds.values())))
+
+
+def _row_axis(one: NDArray[Any], many: NDArray[Any], width: int) -> int | None:
+    """The axis that grew with the batch. In a model whose batch is fixed, the first that is as long."""
+    for axis, (before, after) in enumerate(zip(one.shape, many.shape, strict=False)):
+        if after == width and (one is many or before == 1):
+            return axis
+    return None
+
+
+def _output_shapes(model: ir.Model, values: list[ir.Value]) -> None:
+    namer = Namer(model)
+    for value in values:
+        shape = ir.Value(name=namer.fresh("shape"), type=ir.TensorType(ir.DataType.INT64))
+        model.graph.append(ir.node("Shape", [value], outputs=[shape]))
+        model.graph.outputs.append(shape)

@@ -1,0 +1,139 @@
+"""Gathers one output's differences from FP32, batch by batch, into the figures that the gate reads."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calibrant.data.batch import Batch
+from calibrant.store.documents import Record
+from calibrant.validate import differences as d
+from calibrant.validate.layout import CLASS_SCORES, Kind, Layout
+
+# Noise over signal stays within 300 dB of 1, so that it can be added, ranked and logged.
+RATIO_LIMIT = 1e30
+
+
+class Deviation(Record):
+    """How far an output, or one part of it, is from FP32."""
+
+    output: str
+    part: str | None
+    kind: Kind
+    noise: float
+    """Noise power over signal power."""
+    worst_noise: float
+    """The same, with the noise of the worst twentieth of rows."""
+    cosine: float
+    kl: float
+    agreement: float
+    """Of top classes for class scores; of elements for exact outputs."""
+    not_finite_rows: tuple[int, ...]
+    misshapen_rows: tuple[int, ...]
+
+    @property
+    def title(self) -> str:
+        return f"{self.output} (part {self.part})" if self.part else self.output
+
+
+def decibels(noise: float) -> float:
+    return -10 * math.log10(max(noise, 1 / RATIO_LIMIT))
+
+
+def noise_ratio(noise: float, signal: float) -> float:
+    if noise == 0:
+        return 0.0
+    return float(noise / signal) if noise < signal * RATIO_LIMIT else RATIO_LIMIT
+
+
+class Tally:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._parts = max(1, len(layout.parts))
+        self._rows: list[int] = []
+        self._sums: list[d.Sums] = []
+        self._misshapen: list[int] = []
+
+    def add(self, batch: Batch, expected: NDArray[Any], actual: NDArray[Any], part_numbers: NDArray[Any]) -> None:
+        rows = batch.rows.tolist()
+        self._rows += rows
+        # Overflow and NaN are looked for in the results.
+        with np.errstate(all="ignore"):
+            if expected.shape == actual.shape and expected.dtype.kind == actual.dtype.kind:
+                self._sums += self._compare(batch, expected, actual, part_numbers)
+            elif self._may_differ_in_shape(expected, actual):
+                self._sums += [self._compare_overlap(expected, actual, part_numbers)] * len(rows)
+            else:
+                self._misshapen += rows
+                self._sums += [np.zeros((self._parts, d.COLUMNS))] * len(rows)
+
+    def deviations(self) -> list[Deviation]:
+        sums = np.array(self._sums)
+        return [self._deviation(name, sums[:, index]) for index, name in enumerate(self.layout.parts or [None])]
+
+    def row_errors(self) -> dict[int, float]:
+        """Each row's share of the error, in the part where it has the most."""
+        sums = np.array(self._sums)
+        if self.layout.kind in CLASS_SCORES:
+            errors = sums[..., d.DIVERGENCE]
+        else:
+            errors = sums[..., d.NOISE] if self.layout.kind == "values" else sums[..., d.COUNT] - sums[..., d.AGREEING]
+        errors = errors / np.maximum(sums[..., d.COUNT], 1)
+        errors = errors / np.maximum(errors.sum(0), np.finfo(float).tiny)
+        errors[sums[..., d.NOT_FINITE] > 0] = np.inf
+        shares = sorted(zip(self._rows, errors.max(1).tolist(), strict=True), key=lambda pair: pair[1])
+        return dict(shares) | dict.fromkeys(self._misshapen, math.inf)
+
+    def _compare(
+        self, batch: Batch, expected: NDArray[Any], actual: NDArray[Any], part_numbers: NDArray[Any]
+    ) -> list[d.Sums]:
+        layout = self.layout
+        numbers = layout.rows_of(part_numbers, batch) if layout.parts else [None] * len(batch)
+        shares = zip(layout.rows_of(expected, batch), layout.rows_of(actual, batch), numbers, strict=True)
+        return [self._sum(*share) for share in shares]
+
+    def _sum(self, expected: NDArray[Any], actual: NDArray[Any], numbers: NDArray[Any] | None) -> d.Sums:
+        if self.layout.kind == "values":
+            return d.value_sums(expected, actual, numbers, self._parts)
+        if self.layout.kind == "exact":
+            return d.exact_sums(expected, actual)
+        return d.score_sums(expected, actual, probabilities=self.layout.kind == "probabilities")
+
+    def _may_differ_in_shape(self, expected: NDArray[Any], actual: NDArray[Any]) -> bool:
+        alike = expected.ndim == actual.ndim and expected.dtype.kind == actual.dtype.kind
+        return alike and self.layout.data_dependent and self.layout.kind not in CLASS_SCORES
+
+    def _compare_overlap(self, expected: NDArray[Any], actual: NDArray[Any], part_numbers: NDArray[Any]) -> d.Sums:
+        """For outputs such as a list of detections: what only one model has is wholly wrong."""
+        shape = np.maximum(expected.shape, actual.shape)
+        if self.layout.kind == "exact":
+            overlap = tuple(slice(size) for size in np.minimum(expected.shape, actual.shape))
+            sums = d.exact_sums(expected[overlap], actual[overlap])
+            sums[0, d.COUNT] = shape.prod()
+            return sums
+
+        def grow(array: NDArray[Any]) -> NDArray[Any]:
+            return np.pad(array, [(0, missing) for missing in shape - array.shape])
+
+        return self._sum(grow(expected), grow(actual), grow(part_numbers) if self.layout.parts else None)
+
+    def _deviation(self, part: str | None, sums: d.Sums) -> Deviation:
+        total = sums.sum(0)
+        count = max(total[d.COUNT], 1)
+        row_noise = np.sort(sums[:, d.NOISE] / np.maximum(sums[:, d.COUNT], 1))
+        norms = np.sqrt(sums[:, d.SIGNAL]) * np.sqrt(sums[:, d.POWER])
+        products = (sums[:, d.SIGNAL] + sums[:, d.POWER] - sums[:, d.NOISE]) / 2
+        cosines = np.divide(products, norms, out=(sums[:, d.NOISE] == 0).astype(float), where=norms > 0)
+        return Deviation(
+            output=self.layout.name,
+            part=part,
+            kind=self.layout.kind,
+            noise=noise_ratio(total[d.NOISE], total[d.SIGNAL]),
+            worst_noise=noise_ratio(row_noise[-math.ceil(len(sums) / 20) :].mean(), total[d.SIGNAL] / count),
+            cosine=cosines.clip(-1, 1).mean(),
+            kl=total[d.DIVERGENCE] / count,
+            agreement=1 - (total[d.COUNT] - total[d.AGREEING]) / count,
+            not_finite_rows=tuple(np.compress(sums[:, d.NOT_FINITE] > 0, self._rows).tolist()),
+            misshapen_rows=tuple(self._misshapen),
+        )
