@@ -1,0 +1,64 @@
+"""Settings of unattended runs: schedules, the model registry and how long runs are kept."""
+
+from datetime import timedelta
+from typing import Self
+from zoneinfo import ZoneInfo
+
+from pydantic import Field, field_validator, model_validator
+
+from calibrant.config.section import Section
+
+
+class ScheduleOptions(Section):
+    """When `calibrant serve` starts a run. With neither `cron` nor `interval`, only when triggered."""
+
+    cron: str | None = None
+    """A cron line, such as `0 3 * * 1`."""
+    interval: timedelta | None = Field(None, ge=timedelta(seconds=1))
+    """Time between runs: seconds, or an ISO 8601 duration such as `PT6H`."""
+    timezone: str = "UTC"
+    """The IANA time zone that the schedule is read in, such as `Europe/Warsaw`."""
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"{name!r} is not an IANA time zone such as Europe/Warsaw") from None
+        return name
+
+    @model_validator(mode="after")
+    def _has_one_kind(self) -> Self:
+        if self.cron is not None and self.interval is not None:
+            raise ValueError("give either cron or interval, not both")
+        return self
+
+
+class RegistryOptions(Section):
+    """Where a passed model goes in MLflow's model registry."""
+
+    name: str | None = Field(None, pattern=r"^[^/:@\s][^/:@\n]*$", max_length=200)
+    """The registered model. A served job defaults to `<job>-int8`; any other run registers only when this is set."""
+    alias: str = Field("champion", pattern=r"^[\w-]+$", max_length=255)
+    """The alias that marks the model in service."""
+    tolerance: float = Field(0.002, ge=0)
+    """How much of the serving model's task score, as a share of it, a new model may lose and still take the alias."""
+    fidelity_tolerance: float = Field(0.1, ge=0)
+    """Without a task metric: by what share a new model's error against FP32 may exceed the serving model's."""
+
+    @field_validator("alias")
+    @classmethod
+    def _is_free(cls, alias: str) -> str:
+        if alias.lower() == "latest" or (alias[0] in "vV" and alias[1:].isdigit()):
+            raise ValueError("MLflow reserves `latest` and names like `v1`")
+        return alias
+
+
+class RetentionOptions(Section):
+    """Which runs `gc` keeps. A run stays if either rule keeps it; runs of registered models always stay."""
+
+    keep_days: float = Field(30, ge=0, le=36500)
+    """Keep the runs of this many days."""
+    keep_runs: int = Field(10, ge=0)
+    """Keep this many of the latest runs."""

@@ -1,0 +1,67 @@
+"""Server processes that listen on loopback and never outlive the process that started them."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from calibrant.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+GRACE_SECONDS = 15
+LOG_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Child:
+    process: subprocess.Popen[bytes]
+    url: str
+    log: Path
+
+
+@contextmanager
+def server_child(module: str, port: int, folder: Path, environment: Mapping[str, str], *flags: str) -> Iterator[Child]:
+    """Runs `python -m module SOCKET FLAGS`. Returns at once: requests queue on the socket until the child is ready."""
+    try:
+        listener = socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        raise InputError(f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another.") from None
+    log = folder / "server.log"
+    if log.exists() and log.stat().st_size > LOG_BYTES:
+        with suppress(FileNotFoundError):
+            log.replace(log.with_suffix(".old"))
+    with listener, log.open("ab") as output:
+        url = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(listener.fileno()), *flags],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            pass_fds=[listener.fileno()],
+            cwd=folder,
+            env=environment,
+            # Ctrl-C reaches only the parent, which still needs the server to record how its run ended.
+            start_new_session=True,
+        )
+    try:
+        yield Child(process, url, log)
+    finally:
+        process.communicate()
+
+
+def end_with_parent() -> None:
+    """In the child: stop when the parent's pipe closes, which it does even after `kill -9`."""
+
+    def watch() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+        threading.Event().wait(GRACE_SECONDS)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,102 @@
+"""Gives a run a Prefect server: the user's, the home's, or a private one."""
+
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from calibrant.services.children import LOOPBACK, Child, server_child
+from calibrant.store.locks import is_held, locked
+from calibrant.store.store import claim_folder
+
+
+def prefect_folder(home: Path) -> Path:
+    return claim_folder(home.resolve() / "prefect")
+
+
+def secret_file(home: Path) -> Path:
+    """Holds the `user:password` that the home's servers ask for. Only its owner can read it."""
+    path = prefect_folder(home) / "secret"
+    with locked(path.with_suffix(".lock")):
+        path.touch(0o600)
+        if not path.stat().st_size:
+            path.write_text(f"calibrant:{secrets.token_urlsafe(32)}")
+    return path
+
+
+def address_file(home: Path) -> Path:
+    """Held by `calibrant serve`. Loopback addresses mean nothing to other machines that share the home."""
+    return prefect_folder(home) / f"served-on-{socket.gethostname()}.url"
+
+
+def served_url(home: Path) -> str | None:
+    path = address_file(home)
+    return path.read_text() if is_held(path) else None
+
+
+@contextmanager
+def prefect_server(home: Path, port: int = 0, *, full: bool = False) -> Iterator[Child]:
+    """A server on the home's database. Only a full one has the UI and the scheduler."""
+    folder = prefect_folder(home)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")} | {
+        "PREFECT_HOME": str(folder),
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        "PREFECT_SERVER_API_AUTH_STRING": secret_file(home).read_text().strip(),
+    }
+    flags = ["--full"] if full else []
+    with server_child("calibrant.services.prefect_app", port, folder, environment, *flags) as child:
+        yield child
+
+
+@contextmanager
+def prefect_session(home: Path) -> Iterator[None]:
+    """Points Prefect at a server. Enter it before importing Prefect, so that a private server starts meanwhile."""
+    if os.environ.get("PREFECT_API_URL"):
+        yield
+        return
+    with ExitStack() as stack:
+        url = served_url(home) or stack.enter_context(prefect_server(home)).url
+        stack.enter_context(connected(home, url))
+        yield
+
+
+@contextmanager
+def connected(home: Path, url: str) -> Iterator[None]:
+    """Makes this process and its children clients of one of the home's servers."""
+    settings = {
+        "PREFECT_HOME": str(prefect_folder(home)),
+        "PREFECT_API_URL": f"{url}/api",
+        "PREFECT_API_AUTH_STRING": secret_file(home).read_text().strip(),
+        # The first request waits for the server to start, and on a new home for its migrations.
+        "PREFECT_API_REQUEST_TIMEOUT": "600",
+        "PREFECT_CLIENT_CSRF_SUPPORT_ENABLED": "false",
+        "PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED": "false",
+    }
+    # A proxy must not see the secret, and could not reach our loopback anyway.
+    direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
+    with _environment(settings | {"no_proxy": direct}):
+        import prefect.settings
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        # Prefect reads the environment once, and the caller may have imported it before.
+        with prefect.settings.temporary_settings({getattr(prefect.settings, n): v for n, v in settings.items()}):
+            try:
+                yield
+            finally:
+                EventsWorker.drain_all()
+                APILogWorker.drain_all()
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
