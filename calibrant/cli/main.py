@@ -1,0 +1,47 @@
+"""The `calibrant` command. Commands import the engine only once they run, so `--help` answers at once."""
+
+import json
+import os
+import sys
+import traceback
+
+import typer
+
+from calibrant.cli import plan, run
+from calibrant.errors import InputError, exit_code_of, explain, redact
+
+COMMANDS = (
+    run.run,
+    plan.plan,
+)
+
+app = typer.Typer(
+    help="Turns an FP32 ONNX model into an INT8 one that is measured to be accurate and fast.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in COMMANDS:
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Runs a command and gives its exit code. Any failure becomes one message."""
+    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        return app(arguments, prog_name="calibrant", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        usage = InputError(f"{error.format_message()} See `calibrant --help`.")
+        return _fail(usage, as_json="--json" in arguments)
+    except Exception as error:
+        return _fail(error, as_json="--json" in arguments)
+
+
+def _fail(error: Exception, *, as_json: bool) -> int:
+    if os.environ.get("CALIBRANT_DEBUG"):
+        print(redact("".join(traceback.format_exception(error))), file=sys.stderr)
+    print(f"Error: {explain(error)}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"status": "error", "error": explain(error)}))
+    return exit_code_of(error)

@@ -1,0 +1,5 @@
+"""`calibrant plan`."""
+
+
+def plan() -> None:
+    """Being written."""

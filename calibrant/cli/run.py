@@ -1,0 +1,5 @@
+"""`calibrant run`."""
+
+
+def run() -> None:
+    """Being written."""

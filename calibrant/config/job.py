@@ -1,0 +1,76 @@
+"""A job: everything that a run depends on, in one frozen value."""
+
+from pathlib import Path, PurePosixPath
+from typing import Self
+
+from pydantic import Field, field_validator, model_validator
+
+from calibrant.config.execution import ExecutionOptions, TrackingOptions
+from calibrant.config.gate import GateOptions
+from calibrant.config.operations import RegistryOptions, ScheduleOptions
+from calibrant.config.passes import PassOptions
+from calibrant.config.quantization import CalibrationOptions, FitOptions, LayerOptions, Precision, SearchOptions
+from calibrant.config.section import Section
+
+TELLS_NOTHING = {"", "model", "onnx"}
+
+
+class Job(Section):
+    """What to quantize, with which data, and for what."""
+
+    name: str = Field(min_length=1, max_length=200)
+    """The job's name in Prefect and MLflow. Default: the job file's name, else the model's."""
+    model: tuple[str, ...] = Field(min_length=1)
+    """The FP32 model: a file, `hf://owner/repo/path.onnx` or `models:/name@alias`. A list quantizes each."""
+    data: str = Field(min_length=1)
+    """Samples to calibrate on: a file, a folder, a glob or `module:function`."""
+    eval: str | None = Field(None, min_length=1)
+    """Samples for the gate. Without them, a part of `data` is held out."""
+    target: tuple[str, ...] = Field(("ort-cpu",), min_length=1)
+    """The runtime to write the model for. A list shares the passes and the calibration."""
+    precision: Precision = "auto"
+    """`auto` searches on this machine. The others are for other hardware, so speed is reported but not gated."""
+    out: Path | None = None
+    """Where a passed model is written. With several models or targets, put `{model}` or `{target}` in it."""
+    home: Path
+    """The folder of the store and of Prefect's and MLflow's state. Default: `CALIBRANT_HOME`, else `./artifacts`."""
+
+    passes: PassOptions = PassOptions()
+    layers: LayerOptions = LayerOptions()
+    calibration: CalibrationOptions = CalibrationOptions()
+    fit: FitOptions = FitOptions()
+    search: SearchOptions = SearchOptions()
+    gate: GateOptions = GateOptions()
+    execution: ExecutionOptions = ExecutionOptions()
+    tracking: TrackingOptions = TrackingOptions()
+    registry: RegistryOptions = RegistryOptions()
+    schedule: ScheduleOptions = ScheduleOptions()
+
+    @field_validator("model", "target")
+    @classmethod
+    def _once_each(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(names))
+
+    @model_validator(mode="after")
+    def _one_file_each(self) -> Self:
+        for key, names in (("model", self.model), ("target", self.target)):
+            if self.out and len(names) > 1 and f"{{{key}}}" not in str(self.out):
+                raise ValueError(f"With several {key}s, `out` needs `{{{key}}}` in it, as in int8-{{{key}}}.onnx")
+        return self
+
+    def title_of(self, model: str) -> str:
+        """A short name that tells this model from the job's others."""
+        titles = [model_title(uri) for uri in self.model]
+        index = self.model.index(model)
+        return titles[index] if len(set(titles)) == len(titles) else f"{titles[index]}-{index + 1}"
+
+    def out_of(self, model: str, target: str) -> Path | None:
+        if self.out is None:
+            return None
+        return Path(str(self.out).replace("{model}", self.title_of(model)).replace("{target}", target))
+
+
+def model_title(uri: str) -> str:
+    """The last telling part of a model's address: `minilm` for `minilm/onnx/model.onnx`."""
+    parts = PurePosixPath(uri.removesuffix(".onnx")).parts[1:]
+    return next((part for part in reversed(parts) if part.lower() not in TELLS_NOTHING), "model")[:100]

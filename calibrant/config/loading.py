@@ -1,0 +1,117 @@
+"""One job from three layers: the defaults, a job file, and options."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from calibrant.config.job import Job, model_title
+from calibrant.config.job_file import parse_yaml, read_job_file
+from calibrant.config.schema import all_fields, kinds_of, nearest_key, section_of
+from calibrant.errors import InputError
+
+# Settings of type `Path` are places too. These may be a URI, a glob or `module:function` instead.
+PLACES = {"model", "data", "eval", "reading.tokenizer", "reading.preprocessor"}
+NOT_A_PATH = re.compile(r"[a-z][a-z0-9]+:/.*|[\w.]+:[\w.]+")
+MISSING = {"model": "No model is named. Set `model` in the job file.", "data": "No samples are named. Give --data."}
+
+Key = tuple[str, ...]
+
+
+def is_job_file(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).lower().endswith((".yaml", ".yml"))
+
+
+def resolve_home(option: Path | None = None) -> Path:
+    return Path(os.path.expanduser(option or os.environ.get("CALIBRANT_HOME") or "artifacts")).resolve()  # noqa: PTH111
+
+
+def load_job(file: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Job:
+    """Keys are nested or dotted. Paths are relative to the file that has them, else to the current folder."""
+    settings: dict[Key, Any] = {("home",): resolve_home()}
+    if file:
+        settings[("name",)] = file.stem
+        settings |= _settings_in(read_job_file(file), file.absolute().parent)
+    settings |= _settings_in(overrides or {}, Path.cwd())
+
+    tree: dict[str, Any] = {}
+    for (*sections, name), value in settings.items():
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    tree.setdefault("name", model_title(str(next(iter(tree.get("model") or ()), ""))))
+    try:
+        return Job.model_validate(tree)
+    except ValidationError as error:
+        raise InputError(_describe(error.errors()[0])) from error
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """`KEY=VALUE`, where a list is written `[a, b]` and no value is `null`."""
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"--set takes KEY=VALUE, as in --set fit.ranges=minmax, but got `{text}`.")
+    is_yaml = value == "null" or (value[:1], value[-1:]) in (("[", "]"), ("{", "}"))
+    return key.strip(), parse_yaml(value, f"--set {key}") if is_yaml else value
+
+
+def _settings_in(layer: Mapping[str, Any], folder: Path, prefix: str = "") -> dict[Key, Any]:
+    return {key: value for name in layer for key, value in _setting(f"{prefix}{name}", layer[name], folder)}
+
+
+def _setting(key: str, value: Any, folder: Path) -> Iterator[tuple[Key, Any]]:
+    fields = all_fields()
+    if key not in fields:
+        # The keys of a table are the user's names, which may have dots of their own.
+        for table, field in fields.items():
+            if dict in kinds_of(field.annotation) and key.startswith(f"{table}."):
+                yield (*table.split("."), key.removeprefix(f"{table}.")), value
+                return
+        nearest = nearest_key(key)
+        hint = f"Did you mean `{nearest}`?" if nearest else "`calibrant plan` shows all settings."
+        raise InputError(f"Unknown setting `{key}`. {hint}")
+
+    kinds = kinds_of(fields[key].annotation)
+    if section_of(fields[key]) or dict in kinds:
+        if isinstance(value, BaseModel):
+            value = value.model_dump(exclude_unset=True)
+        if not isinstance(value, Mapping | None):
+            raise InputError(f"`{key}` is a group of settings. Set one of them, as `{key}.NAME`.")
+        yield from _settings_in(value or {}, folder, f"{key}.").items()
+        return
+    if tuple in kinds and {str, int, float}.isdisjoint(kinds) and isinstance(value, str | os.PathLike):
+        value = [value]
+    if key in PLACES or Path in kinds:
+        value = _locate(value, folder, may_be_glob=key in ("data", "eval"))
+    yield tuple(key.split(".")), value
+
+
+def _locate(value: Any, folder: Path, *, may_be_glob: bool) -> Any:
+    if isinstance(value, list | tuple):
+        return [_locate(item, folder, may_be_glob=may_be_glob) for item in value]
+    if not isinstance(value, str | os.PathLike):
+        return value
+    text = os.path.expanduser(value)  # noqa: PTH111 (`Path.expanduser` raises on a name like ~draft.txt)
+    if not text or "\0" in text:
+        raise InputError(f"{text!r} is not a path. Name a file.")
+    if os.path.lexists(folder / text):
+        return str(folder / text)
+    if NOT_A_PATH.fullmatch(text):
+        return text
+    return str(Path(glob.escape(str(folder)) if may_be_glob and glob.has_magic(text) else folder) / text)
+
+
+def _describe(error: ErrorDetails) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return MISSING.get(key, f"The setting `{key}` is missing.")
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "It should").rstrip(".")
+    if isinstance(error["input"], Mapping):
+        return f"In `{key}`: {reason}." if key else f"{reason}."
+    return f"`{key}` cannot be {error['input']!r:.200}. {reason}."

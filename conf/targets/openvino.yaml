@@ -1,0 +1,9 @@
+# OpenVINO's CPU plug-in, which lowers each Q and DQ pair to oneDNN's INT8 kernels.
+runtime: openvino
+speed_gated: true
+spelling: qdq
+symmetric: false
+saturates: true
+integer_chains: false
+skip_factors: true
+rungs: [static, weights]

@@ -1,0 +1,11 @@
+# TensorRT's explicit quantization. Accuracy is measured in ONNX Runtime.
+runtime: onnxruntime
+speed_gated: false
+spelling: qdq
+symmetric: true
+# TensorRT does not saturate, but the CPU that validates the model may.
+saturates: true
+integer_chains: false
+skip_factors: false
+rungs: [static, weights]
+note: This model was not run on TensorRT. Its accuracy was measured in ONNX Runtime, and its speed there says nothing about a GPU.
