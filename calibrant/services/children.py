@@ -1,11 +1,9 @@
 """Server processes that listen on loopback and never outlive the process that started them."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,7 +12,6 @@ from pathlib import Path
 from calibrant.errors import InputError
 
 LOOPBACK = "127.0.0.1"
-GRACE_SECONDS = 15
 LOG_BYTES = 1 << 20
 
 
@@ -53,15 +50,3 @@ def server_child(module: str, port: int, folder: Path, environment: Mapping[str,
         yield Child(process, url, log)
     finally:
         process.communicate()
-
-
-def end_with_parent() -> None:
-    """In the child: stop when the parent's pipe closes, which it does even after `kill -9`."""
-
-    def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        os.kill(os.getpid(), signal.SIGTERM)
-        threading.Event().wait(GRACE_SECONDS)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()

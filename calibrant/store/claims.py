@@ -28,14 +28,19 @@ class ClaimingStore(Store):
             finally:
                 path.unlink()
 
-    def busy_since(self) -> float | None:
-        """When the oldest run now going began, by the file system's clock."""
-        starts = []
+    def now(self) -> float:
+        """By the file system's clock, which on a shared home is not this machine's."""
+        self.sweep_lock.touch()
+        return self.sweep_lock.stat().st_mtime
+
+    def busy_since(self) -> float:
+        """When the oldest run now going began, or now."""
+        starts = [self.now()]
         for path in self.leases.glob("*.lease"):
             with suppress(FileNotFoundError):
                 if is_held(path):
                     starts.append(path.stat().st_mtime)
-        return min(starts, default=None)
+        return min(starts)
 
     def _is_sound(self, ref: Ref) -> bool:
         # A sweep either sees the claim, or has ended before the artifact is looked for.

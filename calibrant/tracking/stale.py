@@ -1,0 +1,35 @@
+"""Closes the MLflow runs whose processes died before they could."""
+
+import socket
+import time
+
+import psutil
+from mlflow import MlflowClient
+from mlflow.entities import Run
+
+from calibrant.store.store import Store
+
+# Another machine's processes cannot be seen, and a container's host name is gone with it.
+LONGEST_RUN_SECONDS = 7 * 24 * 3600
+
+
+def close_stale_runs(client: MlflowClient, store: Store) -> list[str]:
+    """Gives the ids of the runs that it marked as killed."""
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    running = client.search_runs(experiments, "attributes.status = 'RUNNING' and tags.`calibrant.host` != ''")
+    stale = [run.info.run_id for run in running if not _is_alive(run)]
+    for run_id in stale:
+        client.set_terminated(run_id, "KILLED")
+    return stale
+
+
+def _is_alive(run: Run) -> bool:
+    tags = run.data.tags
+    if tags["calibrant.host"] != socket.gethostname():
+        return bool(time.time() - run.info.start_time / 1000 < LONGEST_RUN_SECONDS)
+    try:
+        process = psutil.Process(int(tags["calibrant.pid"]))
+        is_same = abs(process.create_time() - float(tags["calibrant.started"])) < 2
+        return is_same and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
