@@ -1,0 +1,83 @@
+"""How the user's files become rows, and how the rows are divided."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from calibrant.config.section import Section
+
+Side = Annotated[int, Field(ge=1, le=16384)]
+
+
+class ImageOptions(Section):
+    """Each setting overrides what `preprocessor_config.json` says."""
+
+    resize: Side | tuple[Side, Side] | None = None
+    """The length of the shorter side, or [height, width]."""
+    crop: Side | tuple[Side, Side] | None = None
+    """The centre crop after resizing: one side, or [height, width]."""
+    resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] | None = None
+    """The resizing filter. Bilinear if nothing names one."""
+    scale: PositiveFloat | None = None
+    """What pixels of 0 to 255 are multiplied by first. 1/255 if nothing names it."""
+    mean: float | tuple[float, ...] | None = None
+    """Subtracted after scaling: one number, or one for each of the model's channels."""
+    std: PositiveFloat | tuple[PositiveFloat, ...] | None = None
+    """The deviation that pixels are divided by last."""
+    layout: Literal["nchw", "nhwc"] | None = None
+    """The order of the input's axes, where its shape does not tell."""
+    channels: Literal["rgb", "bgr"] | None = None
+    """The order of the colours. RGB if nothing names it."""
+    preprocessor: str | None = None
+    """A `preprocessor_config.json` other than the one beside the model: a file or an hf:// address."""
+    max_images: PositiveInt = 4096
+    """Of more image files than this, a sample of this many is read."""
+
+
+class ReadOptions(Section):
+    label: str | Literal[False] | None = None
+    """The column of labels, if it is not called `label`. False ignores labels."""
+    classes: tuple[str, ...] | None = None
+    """Class names in the order of the model's scores, where no `config.json` beside the model lists them."""
+    text: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)] | None = None
+    """The column of text, or the two columns of a pair."""
+    pairs: Literal["joint", "separate"] | None = None
+    """Two text columns are one input (a cross-encoder) or two (an embedding model). By default the metric tells."""
+    tokenizer: str | None = None
+    """A `tokenizer.json` other than the one beside the model: a file or an hf:// address."""
+    max_length: Annotated[int, Field(ge=2, le=1 << 20)] | None = None
+    """Tokens in a row: longer texts are truncated, and running text is cut into windows of this length."""
+    windows: bool | None = None
+    """Whether a .txt file is running text, not one sample a line. By default it is for a language model."""
+    encoding: str = "utf-8-sig"
+    """The encoding of text files. The default is UTF-8, with or without a byte-order mark."""
+    batched: bool | None = None
+    """Whether axis 0 of every input and output counts samples. By default the declared shapes tell."""
+    image: ImageOptions = ImageOptions()
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _one_column(cls, text: object) -> object:
+        return (text,) if isinstance(text, str) else text
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise ValueError("Python knows no text encoding of this name; try cp1252 or utf-16") from None
+        return encoding
+
+
+class SplitOptions(Section):
+    gate_share: float = Field(0.25, gt=0, lt=0.5)
+    """The share of the data that is held out for the gate when there is no evaluation data."""
+    choosing_share: float = Field(0.25, gt=0, le=0.5)
+    """The share of the data on which precisions are chosen."""
+    max_statistics_rows: PositiveInt = 1024
+    """The most rows that calibration reads."""
+    max_choosing_rows: PositiveInt = 256
+    """The most rows that the search reads."""
+    max_held_out_rows: int = Field(1024, ge=32)
+    """The most rows that are held out for the gate. Evaluation data is always used whole."""

@@ -1,0 +1,32 @@
+"""What a model is fed in one run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# The label of a position that does not count, as in PyTorch.
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """`len(batch)` real rows. A fixed batch axis is filled up past them with repeats, which count for nothing."""
+
+    feeds: dict[str, Array]
+    rows: NDArray[np.int64]
+    """Numbers as the user sees them: lines from 1 in a text file, indices from 0 elsewhere."""
+    keys: NDArray[np.uint64]
+    """A hash of each row's inputs. Duplicates share it."""
+    labels: Array | None = None
+    """One for each real row: int64 if all are whole numbers, else float64. Token labels are padded with -100."""
+    mask: NDArray[np.bool_] | None = None
+    """[batch, sequence], filler included: False where a position is padding. None if there is none."""
+    pairs: NDArray[np.int64] | None = None
+    """For sentence pairs: an id that exactly two rows of the dataset share. Both have the pair's score as label."""
+
+    def __len__(self) -> int:
+        return len(self.rows)

@@ -1,0 +1,114 @@
+"""Batches from stored rows."""
+
+import math
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+
+from calibrant.data.batch import Array, Batch
+from calibrant.data.stored import Field, StoredRows, first_groups, get_index
+from calibrant.data.tables import place_of
+from calibrant.store.store import Ref, Store
+
+
+class Dataset:
+    """Only the index is held in memory. Batches depend on the rows' content, not on their order in the user's file."""
+
+    def __init__(self, store: Store, ref: Ref) -> None:
+        self._store = store
+        self._stored = stored = StoredRows.get(store, ref)
+        self._index = get_index(store, stored)
+        self.batched = stored.batched
+        self.has_labels = stored.label is not None
+        self.has_whole_labels = self.has_labels and stored.whole_labels
+        self.label_rank = stored.label.rank - 1 if stored.label else None
+        self.paired = stored.paired
+        self.token_ids = stored.token_ids
+        self.notes = stored.notes
+        starts = np.cumsum([0, *(field.rank for field in stored.fields)])
+        self._padded_dims = [
+            int(start) + 1 for field, start in zip(stored.fields, starts, strict=False) if field.padding is not None
+        ]
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def batches(self, size: int, *, limit: int | None = None, shard: tuple[int, int] = (0, 1)) -> Iterator[Batch]:
+        """Batches of at most `size` rows, unless the model fixes the size. `shard` is (which, of how many)."""
+        index = self._index if limit is None else first_groups(self._index, limit)
+        size = self._batch_size(size)
+        chunks = [run[start : start + size] for run in self._runs(index) for start in range(0, len(run), size)]
+        with self._store.path(self._stored.content).open("rb") as file:
+            for chunk in chunks[shard[0] :: shard[1]]:
+                yield self._read(file, chunk, self._stored.fixed_batch or len(chunk))
+
+    def typical_batch(self, size: int) -> Batch:
+        """A full batch of rows of about the median size, for timing."""
+        size = self._batch_size(size)
+        middle = len(self) // 2
+        for run in self._runs(self._index):
+            if middle < len(run):
+                break
+            middle -= len(run)
+        start = max(0, min(middle - size // 2, len(run) - size))
+        with self._store.path(self._stored.content).open("rb") as file:
+            return self._read(file, run[start : start + size], size)
+
+    def place(self, key: int) -> str:
+        """Where the user finds the row with this key, such as "dev.tsv line 12"."""
+        entry = self._index[self._index["key"] == np.uint64(key)][0]
+        sources = self._store.path(self._stored.sources).read_bytes().decode().split("\0")
+        return place_of(sources[entry["source"]], int(entry["row"]))
+
+    def _batch_size(self, wanted: int) -> int:
+        return self._stored.fixed_batch or (wanted if self.batched else 1)
+
+    def _runs(self, index: Array) -> list[Array]:
+        """Rows that can share a batch, small to large."""
+        dims = index["dims"]
+        rigid = np.delete(dims, self._padded_dims, axis=1)
+        order = np.lexsort((index["group"], index["key"], *dims.T, *rigid.T, rigid.sum(axis=1)))
+        changes = np.flatnonzero(np.diff(rigid[order], axis=0).any(axis=1)) + 1
+        return np.split(index[order], changes)
+
+    def _read(self, file: BinaryIO, chunk: Array, filled: int) -> Batch:
+        stored = self._stored
+        rows = [self._read_row(file, entry) for entry in chunk]
+        repeated = [rows[position % len(rows)] for position in range(filled)]
+        feeds = {field.name: _join([row[at] for row in repeated], field) for at, field in enumerate(stored.inputs)}
+        labels = None
+        if stored.label:
+            labels = _join([row[-1] for row in rows], stored.label)
+            labels = labels.astype(np.int64) if stored.whole_labels else labels
+        mask = feeds[stored.mask] != 0 if stored.mask else None
+        return Batch(
+            feeds,
+            rows=chunk["row"].copy(),
+            keys=chunk["key"].copy(),
+            labels=labels,
+            mask=None if mask is None or mask.all() else mask,
+            pairs=chunk["pair"].copy() if stored.paired else None,
+        )
+
+    def _read_row(self, file: BinaryIO, entry: np.void) -> list[Array]:
+        file.seek(entry["offset"])
+        dims = iter(entry["dims"].tolist())
+        arrays = []
+        for field in self._stored.fields:
+            shape = [next(dims) for _ in range(field.rank)]
+            content = file.read(math.prod(shape) * np.dtype(field.dtype).itemsize)
+            arrays.append(np.frombuffer(content, field.dtype).reshape(shape))
+        return arrays
+
+
+def _join(arrays: list[Array], field: Field) -> Array:
+    if len(arrays) == 1 or field.shared:
+        return arrays[0].copy()
+    if field.padding is None:
+        return np.concatenate(arrays)
+    shape = (len(arrays), max(array.shape[1] for array in arrays), *arrays[0].shape[2:])
+    joined = np.full(shape, field.padding, field.dtype)
+    for target, array in zip(joined, arrays, strict=True):
+        target[: array.shape[1]] = array[0]
+    return joined

@@ -1,0 +1,70 @@
+"""A dataset in the store: one file of rows, back to back, and an index that selects from it."""
+
+from pathlib import Path
+
+import numpy as np
+
+from calibrant.data.batch import Array
+from calibrant.store.documents import Document, Record
+from calibrant.store.store import Ref, Store
+
+
+class Field(Record):
+    """One array of every row. Rows are stored as whole feeds, so a batch axis is there with length 1."""
+
+    name: str
+    dtype: str
+    rank: int
+    padding: int | None = None
+    """What axis 1 is padded with, if it runs along the tokens."""
+    shared: bool = False
+    """Fed once for the whole batch."""
+
+
+class StoredRows(Document):
+    content: Ref
+    index: Ref
+    sources: Ref
+    """How each file's rows are named in messages, separated by NUL."""
+    inputs: tuple[Field, ...]
+    label: Field | None
+    whole_labels: bool
+    """Labels are stored as float64. This says that all are whole numbers."""
+    batched: bool
+    fixed_batch: int | None
+    mask: str | None
+    """The input that marks padding."""
+    token_ids: str | None
+    paired: bool
+    notes: tuple[str, ...]
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return (*self.inputs, self.label) if self.label else self.inputs
+
+
+def index_type(dimensions: int) -> np.dtype[np.void]:
+    """`group` decides a row's split: its own key, or its pair's. `dims` are all its fields' shapes in a line."""
+    numbers = [(name, "<i8") for name in ("row", "source", "pair", "offset")]
+    return np.dtype([("key", "<u8"), ("group", "<u8"), *numbers, ("dims", "<i8", (dimensions,))])
+
+
+def put_index(store: Store, index: Array) -> Ref:
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            np.save(file, index)
+
+    return store.put_file(write, ".npy")
+
+
+def get_index(store: Store, rows: StoredRows) -> Array:
+    index: Array = np.load(store.path(rows.index))
+    return index
+
+
+def first_groups(index: Array, limit: int) -> Array:
+    """About `limit` rows, always the same ones: those with the smallest keys. No pair is parted."""
+    ordered = index[np.lexsort((index["pair"], index["group"]))]
+    if 0 < limit < len(ordered) and ordered["pair"][limit - 1] == ordered["pair"][limit]:
+        limit += 1
+    return ordered[:limit]

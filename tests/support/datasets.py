@@ -1,0 +1,45 @@
+"""Stored datasets for tests."""
+
+import onnx
+import onnx_ir as ir
+
+from calibrant.config.reading import ReadOptions, SplitOptions
+from calibrant.data.dataset import Dataset
+from calibrant.data.loading import load_data
+from calibrant.data.splitting import Splits, split_data
+from calibrant.graph.signature import Port, Signature, signature_of
+from calibrant.store.graphs import get_graph
+
+
+def signature(inputs, outputs=None):
+    """From `{name: (dtype, shape)}`. By default there is one output, with the first input's batch axis."""
+    outputs = outputs or {"y": ("float32", (next(iter(inputs.values()))[1][0], 3))}
+    inputs, outputs = (
+        tuple(Port(name=name, dtype=dtype, shape=shape) for name, (dtype, shape) in ports.items())
+        for ports in (inputs, outputs)
+    )
+    return Signature(inputs=inputs, outputs=outputs)
+
+
+def store_dataset(store, model, data, *, metric="auto", beside=None, **options):
+    """The Ref of `data` (arrays or lists by input name, and `label`; or a path) as rows for `model`.
+
+    `model` is an ir.Model, a ModelProto, a stored graph's Ref or a Signature. `beside` is the folder of its tokenizer.
+    """
+    if isinstance(model, str):
+        model = get_graph(store, model)
+    elif isinstance(model, onnx.ModelProto):
+        model = ir.from_proto(model)
+    ports = model if isinstance(model, Signature) else signature_of(model)
+    uri = beside and str(beside / "model.onnx")
+    return load_data(store, data, signature=ports, model=uri, options=ReadOptions(**options), metric=metric)
+
+
+def open_dataset(store, model, data, **settings):
+    return Dataset(store, store_dataset(store, model, data, **settings))
+
+
+def store_splits(store, model, data, evaluation=None):
+    """`Splits` with the default shares."""
+    data, evaluation = (None if part is None else store_dataset(store, model, part) for part in (data, evaluation))
+    return Splits.get(store, split_data(store, data=data, evaluation=evaluation, options=SplitOptions()))
