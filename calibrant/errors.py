@@ -2,12 +2,18 @@
 
 import errno
 import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from calibrant.results import Result
 
 
 class CalibrantError(Exception):
     """A failure whose message names the cause and, where there is one, the fix."""
 
     exit_code = 1
+    result: "Result | None" = None
+    """What the run had done by then, if one had begun."""
 
 
 class InputError(CalibrantError):
@@ -22,20 +28,29 @@ class GateError(CalibrantError):
     exit_code = 3
 
 
+class TrackingError(CalibrantError):
+    """MLflow did not take a request."""
+
+
 def redact(text: str) -> str:
     """Removes what may be a credential from each URI in the text: its user part and its query."""
-    text = re.sub(r"(?<=://)[^\s/]*@", "", text)
+    text = re.sub(r"(?<=://)(?:[^\s/:]{0,200}:\S{0,2000}|[^\s/]*)@", "", text)
     return re.sub(r"(://[^\s?]{1,2000})\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
 
 
 def explain(error: BaseException) -> str:
     """The one message that a user sees for a failure."""
     if isinstance(error, CalibrantError):
-        return redact(str(error))
+        return printable(redact(str(error)))
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "The disk is full. Free some space (`calibrant gc` helps) and run again: finished steps are kept."
-    return redact(f"{type(error).__name__}: {error}".removesuffix(": "))
+    return printable(redact(f"{type(error).__name__}: {error}".removesuffix(": ")))
 
 
 def exit_code_of(error: BaseException) -> int:
     return error.exit_code if isinstance(error, CalibrantError) else 1
+
+
+def printable(text: str) -> str:
+    """Names from users' files must not carry a terminal's control codes."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)

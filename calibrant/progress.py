@@ -17,3 +17,9 @@ def track(items: Iterable[Item], title: str, total: int, size: Callable[[Item], 
         done += size(item)
         for listener in listeners:
             listener(title, done, total)
+
+
+def announce(title: str) -> None:
+    """Tells the listeners of work whose size is not known."""
+    for listener in listeners:
+        listener(title, 0, 0)

@@ -10,6 +10,7 @@ from calibrant.config.gate import GateOptions
 from calibrant.config.operations import RegistryOptions, ScheduleOptions
 from calibrant.config.passes import PassOptions
 from calibrant.config.quantization import CalibrationOptions, FitOptions, LayerOptions, Precision, SearchOptions
+from calibrant.config.reading import ReadOptions, SplitOptions
 from calibrant.config.section import Section
 
 TELLS_NOTHING = {"", "model", "onnx"}
@@ -35,6 +36,8 @@ class Job(Section):
     home: Path
     """The folder of the store and of Prefect's and MLflow's state. Default: `CALIBRANT_HOME`, else `./artifacts`."""
 
+    reading: ReadOptions = ReadOptions()
+    split: SplitOptions = SplitOptions()
     passes: PassOptions = PassOptions()
     layers: LayerOptions = LayerOptions()
     calibration: CalibrationOptions = CalibrationOptions()

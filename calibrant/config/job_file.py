@@ -9,6 +9,7 @@ from calibrant.errors import InputError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
+WORDS = {"true": True, "false": False, "null": None}
 
 
 def read_job_file(path: Path) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def read_job_file(path: Path) -> dict[str, Any]:
 
 
 def parse_yaml(content: bytes | str, source: str) -> Any:
-    """Scalars stay text, and the schema decides their type: a column called `no` or `1.10` keeps its name."""
+    """Scalars but `WORDS` stay text, and the schema decides their type: a column called `no` or `1.10` keeps its name."""
     try:
         _check_shape(content)
         return _value_of(yaml.compose(content, yaml.SafeLoader))
@@ -55,7 +56,7 @@ def _value_of(node: yaml.Node | None) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return [_value_of(item) for item in node.value]
     if not isinstance(node, yaml.MappingNode):
-        return node.value
+        return node.value if getattr(node, "style", None) else WORDS.get(node.value, node.value)
     mapping = {}
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):

@@ -4,6 +4,8 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,14 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from calibrant.config.job import Job, model_title
-from calibrant.config.job_file import parse_yaml, read_job_file
+from calibrant.config.job_file import WORDS, parse_yaml, read_job_file
 from calibrant.config.schema import all_fields, kinds_of, nearest_key, section_of
 from calibrant.errors import InputError
 
 # Settings of type `Path` are places too. These may be a URI, a glob or `module:function` instead.
-PLACES = {"model", "data", "eval", "reading.tokenizer", "reading.preprocessor"}
+PLACES = {"model", "data", "eval", "reading.tokenizer", "reading.image.preprocessor"}
 NOT_A_PATH = re.compile(r"[a-z][a-z0-9]+:/.*|[\w.]+:[\w.]+")
+SHORT_KEYS = {"label": "reading.label", "metric": "gate.metric"}
 MISSING = {"model": "No model is named. Set `model` in the job file.", "data": "No samples are named. Give --data."}
 
 Key = tuple[str, ...]
@@ -31,13 +34,14 @@ def resolve_home(option: Path | None = None) -> Path:
     return Path(os.path.expanduser(option or os.environ.get("CALIBRANT_HOME") or "artifacts")).resolve()  # noqa: PTH111
 
 
-def load_job(file: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Job:
+def load_job(file: Path | None = None, *overrides: Mapping[str, Any]) -> Job:
     """Keys are nested or dotted. Paths are relative to the file that has them, else to the current folder."""
     settings: dict[Key, Any] = {("home",): resolve_home()}
     if file:
         settings[("name",)] = file.stem
         settings |= _settings_in(read_job_file(file), file.absolute().parent)
-    settings |= _settings_in(overrides or {}, Path.cwd())
+    for layer in overrides:
+        settings |= _settings_in(layer, Path.cwd())
 
     tree: dict[str, Any] = {}
     for (*sections, name), value in settings.items():
@@ -45,7 +49,8 @@ def load_job(file: Path | None = None, overrides: Mapping[str, Any] | None = Non
         for section in sections:
             branch = branch.setdefault(section, {})
         branch[name] = value
-    tree.setdefault("name", model_title(str(next(iter(tree.get("model") or ()), ""))))
+    models = tree.get("model")
+    tree.setdefault("name", model_title(str(models[0] if models and isinstance(models, list) else "")))
     try:
         return Job.model_validate(tree)
     except ValidationError as error:
@@ -57,7 +62,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"--set takes KEY=VALUE, as in --set fit.ranges=minmax, but got `{text}`.")
-    is_yaml = value == "null" or (value[:1], value[-1:]) in (("[", "]"), ("{", "}"))
+    is_yaml = value in WORDS or (value[:1], value[-1:]) in (("[", "]"), ("{", "}"))
     return key.strip(), parse_yaml(value, f"--set {key}") if is_yaml else value
 
 
@@ -67,6 +72,8 @@ def _settings_in(layer: Mapping[str, Any], folder: Path, prefix: str = "") -> di
 
 def _setting(key: str, value: Any, folder: Path) -> Iterator[tuple[Key, Any]]:
     fields = all_fields()
+    head, dot, rest = key.partition(".")
+    key = SHORT_KEYS.get(head, head) + dot + rest
     if key not in fields:
         # The keys of a table are the user's names, which may have dots of their own.
         for table, field in fields.items():
@@ -79,6 +86,8 @@ def _setting(key: str, value: Any, folder: Path) -> Iterator[tuple[Key, Any]]:
 
     kinds = kinds_of(fields[key].annotation)
     if section_of(fields[key]) or dict in kinds:
+        if isinstance(value, str) and f"{key}.name" in fields:
+            value = {"name": value}
         if isinstance(value, BaseModel):
             value = value.model_dump(exclude_unset=True)
         if not isinstance(value, Mapping | None):
@@ -87,6 +96,8 @@ def _setting(key: str, value: Any, folder: Path) -> Iterator[tuple[Key, Any]]:
         return
     if tuple in kinds and {str, int, float}.isdisjoint(kinds) and isinstance(value, str | os.PathLike):
         value = [value]
+    if timedelta in kinds and isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?", value):
+        value = float(value)
     if key in PLACES or Path in kinds:
         value = _locate(value, folder, may_be_glob=key in ("data", "eval"))
     yield tuple(key.split(".")), value
@@ -108,7 +119,9 @@ def _locate(value: Any, folder: Path, *, may_be_glob: bool) -> Any:
 
 
 def _describe(error: ErrorDetails) -> str:
-    key = ".".join(map(str, error["loc"]))
+    # Past the setting, the location goes on with list positions and the names of a union's types.
+    keys = accumulate(map(str, error["loc"]), lambda key, part: f"{key}.{part}")
+    key = max((key for key in keys if key in all_fields()), key=len, default="")
     if error["type"] == "missing":
         return MISSING.get(key, f"The setting `{key}` is missing.")
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "It should").rstrip(".")

@@ -10,11 +10,11 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from calibrant.store.documents import Document
+from calibrant.store.locks import locked
 from calibrant.store.store import REF_PATTERN, Ref, Store, sync
 
 PACKAGE = Path(__file__).parent.parent
@@ -80,7 +80,7 @@ def perform(
     """
     key = step_key(name, inputs)
     path = store.steps / f"{key}.json"
-    with FileLock(path.with_suffix(".lock")):
+    with locked(path.with_suffix(".lock")):
         known = read_step(path)
         if known and store.is_intact(known.artifact):
             path.touch()

@@ -1,0 +1,36 @@
+# `make demo` and `make test` each do all the set-up that they need. It goes into $(VENV) and nowhere else.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --compile --constraint constraints.txt --editable
+
+.PHONY: demo test lint docs constraints
+
+demo: $(VENV)/installed
+	$(BIN)/calibrant run conf/demo.yaml
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	PYTHON=$(BIN)/python .ci/typecheck
+
+docs: $(VENV)/installed
+	$(BIN)/python -m calibrant.config.manual > docs/configuration.md
+
+# Pins what is installed now. Upgrade in $(VENV) first, and test.
+constraints:
+	$(BIN)/python -m pip freeze --all --exclude pip --exclude-editable > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev,openvino,dask]'
+	touch $@ $(VENV)/installed

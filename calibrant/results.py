@@ -1,0 +1,68 @@
+"""What a run gives back: to Python as it is, and to `--json` as JSON."""
+
+from pathlib import Path
+from typing import Self
+
+from calibrant.store.documents import Record
+from calibrant.store.runs import Status, StepUse
+
+
+class CheckResult(Record):
+    name: str
+    passed: bool
+    gated: bool
+    """False for a figure that is only reported."""
+    message: str
+
+    @property
+    def mark(self) -> str:
+        return "info" if not self.gated else "pass" if self.passed else "FAIL"
+
+
+class Outcome(Record):
+    """How one model fared for one target."""
+
+    status: Status
+    """`passed`, `failed` (the gate) or `error` (the run did not reach a verdict)."""
+    error: str | None = None
+    model: str
+    target: str
+    out: Path | None = None
+    """The file that was written, if any."""
+    mlflow_run_id: str | None = None
+    tracking_uri: str
+    run_url: str | None = None
+    """The run's page, when an MLflow server is up."""
+    model_uri: str | None = None
+    """A passed model in MLflow, for `mlflow.pyfunc.load_model`."""
+    metrics: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
+    checks: tuple[CheckResult, ...] = ()
+    changed_rows: tuple[int, ...] = ()
+    """The gate's rows whose outputs changed most, worst first."""
+    advice: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    steps: tuple[StepUse, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+    def step(self, name: str) -> StepUse:
+        return {use.name: use for use in self.steps}[name]
+
+
+class Result(Outcome):
+    """A job's result. Its own fields are those of the first outcome that did not pass, or else of the first."""
+
+    outcomes: tuple[Outcome, ...]
+    """One for each model and target, in the job's order."""
+
+    @classmethod
+    def of(cls, outcomes: list[Outcome]) -> Self:
+        leading = min(outcomes, key=lambda outcome: (outcome.status != "error", outcome.passed))
+        return cls(**dict(leading), outcomes=tuple(outcomes))
+
+    def to_json(self) -> str:
+        """Leaves out `error` after a pass, and `outcomes` when the one outcome would be said twice."""
+        unneeded = {"error": self.error is None, "outcomes": len(self.outcomes) == 1}
+        return self.model_dump_json(exclude={name for name, is_unneeded in unneeded.items() if is_unneeded})
