@@ -5,7 +5,8 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from calibrant.store.graphs import read_tensor
+from calibrant.store.graphs import INLINE_BYTES, put_array, read_tensor, stored_tensor
+from calibrant.store.store import Store
 
 
 def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
@@ -27,3 +28,10 @@ def scalar_of(value: ir.Value | None) -> float | None:
     if tensor is None or tensor.size != 1 or tensor.dtype == ir.DataType.STRING:
         return None
     return float(read_tensor(tensor).item())
+
+
+def stored_constant(store: Store, array: NDArray[Any]) -> ir.TensorProtocol:
+    """A tensor for a new initializer. A large one goes to the store now, so that memory holds one at a time."""
+    if array.nbytes < INLINE_BYTES:
+        return ir.Tensor(array)
+    return stored_tensor(store, put_array(store, array), ir.DataType.from_numpy(array.dtype), array.shape)

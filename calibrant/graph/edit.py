@@ -75,6 +75,24 @@ class Editor:
         if old.is_graph_output():
             self._replace_output(old, new)
 
+    def take_over(self, old: ir.Value, new: ir.Value) -> None:
+        """Gives `new` the readers, name and shape of `old`, and prunes the nodes that made `old`."""
+        name, producer = old.name, old.producer()
+        assert producer is not None
+        self.replace(old, new)
+        self.prune(producer)
+        new.name, new.type, new.shape = name, old.type, old.shape
+
+    def replace_by_constants(self, node: ir.Node, tensors: Sequence[ir.TensorProtocol]) -> None:
+        """Puts initializers in the node's place, under the names of its outputs."""
+        for output, tensor in zip(node.outputs, tensors, strict=True):
+            if is_read(output):
+                constant = self.constant(tensor, f"{output.name}_value", node.graph)
+                if not output.is_graph_output():
+                    constant.name = output.name
+                self.replace(output, constant)
+        self.prune(node)
+
     def prune(self, *nodes: ir.Node) -> None:
         """Removes each node if nothing reads it, and then the nodes and initializers that only it read."""
         pending = list(nodes)
@@ -96,8 +114,7 @@ class Editor:
             new = self.add_node("Identity", [new], graph=graph, stem=old.name or "").outputs[0]
         name, old.name = old.name, self.namer.fresh(f"{old.name}_replaced")
         new.name = name
-        new.type = old.type or new.type
-        new.shape = new.shape if old.shape is None else old.shape
+        new.type, new.shape = old.type or new.type, old.shape
         for index, output in enumerate(graph.outputs):
             if output is old:
                 graph.outputs[index] = new

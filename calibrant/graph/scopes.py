@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
     """The graphs that are attributes of the node."""
@@ -65,6 +67,11 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Whether the node is one of these standard operators. Other domains reuse the names."""
     return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def is_pure(node: ir.Node) -> bool:
+    """Whether the node's outputs follow from its inputs and attributes alone, as far as can be known."""
+    return node.domain == "" and not node.op_type.startswith(RANDOM_OPERATORS) and not bodies(node)
 
 
 def producer_of(value: ir.Value | None, *op_types: str) -> ir.Node | None:

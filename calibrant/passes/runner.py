@@ -9,17 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 from numpy.typing import NDArray
 
 from calibrant.config.passes import PassOptions
 from calibrant.errors import CalibrantError
+from calibrant.graph.evaluation import open_plainly
 from calibrant.graph.names import make_names_unique
 from calibrant.graph.signature import signature_of
 from calibrant.graph.structure import StructureError, check_structure
 from calibrant.passes.contract import Rewrite
 from calibrant.passes.registry import BUILT_IN, find_pass
-from calibrant.runtime.ort import open_session, session_options
 from calibrant.store.graphs import get_graph, put_graph
 from calibrant.store.store import Ref, Store
 
@@ -88,11 +87,7 @@ def _rewrite_of(name: str) -> Rewrite:
 
 
 def _outputs(store: Store, graph: Ref, feeds: dict[str, NDArray[Any]]) -> Any:
-    # For one run, optimizing and packing weights cost more than they save, and copy every weight.
-    options = session_options()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    return open_session(store.path(graph), options).run(None, feeds)
+    return open_plainly(store.path(graph)).run(None, feeds)
 
 
 def _agree(expected: Any, actual: Any, most_noise: float) -> bool:

@@ -1,0 +1,49 @@
+"""Files of a Hugging Face repository: `hf://owner/repo/path.onnx`, with `@revision` after the repository or path."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from calibrant.errors import CalibrantError, InputError
+
+SCHEME = "hf://"
+ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<early>[^/]+))?/(?P<path>[^@]+)(?:@(?P<late>.+))?")
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repo: str
+    revision: str | None
+    path: PurePosixPath
+
+    @classmethod
+    def parse(cls, uri: str) -> "HubFile":
+        match = ADDRESS.fullmatch(uri)
+        if match is None or (match["early"] and match["late"]) or {"", ".."} & set(match["path"].split("/")):
+            raise InputError(
+                "A model on the hub is written hf://owner/repo/path.onnx, or hf://owner/repo@revision/path.onnx."
+            )
+        revision = match["early"] or match["late"]
+        return cls(match["repo"], revision and unquote(revision), PurePosixPath(match["path"]))
+
+    def download(self) -> Path | None:
+        """The file in the hub's own cache, or None if the repository has no such file."""
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.repo, str(self.path), revision=self.revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.RevisionNotFoundError as error:
+            raise InputError(f"{SCHEME}{self.repo} has no revision {self.revision!r}. Check its spelling.") from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise InputError(
+                f"{SCHEME}{self.repo} does not exist or is closed to you. Check its spelling, or set HF_TOKEN."
+            ) from error
+        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+            # The library's message may quote a signed address.
+            raise CalibrantError(
+                f"The hub did not deliver {SCHEME}{self.repo}/{self.path}, and it is not in the cache. "
+                "Check the address, the network and HF_TOKEN, or pass a local file."
+            ) from error

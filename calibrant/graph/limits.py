@@ -1,0 +1,69 @@
+"""The largest models that are accepted. Below these limits time and memory grow linearly."""
+
+from collections.abc import Iterable, Iterator
+from graphlib import CycleError, TopologicalSorter
+from math import prod
+
+import onnx
+
+from calibrant.errors import InputError
+
+MOST_NODES = 250_000
+MOST_NESTING = 16
+MOST_ELEMENTS = 2**32
+OLDEST_OPSET = 7
+
+TOO_MANY_NODES = f"The model has more than {MOST_NODES:,} nodes, counting each call of a function. Split it in parts."
+TOO_DEEP = f"The model nests If, Loop or Scan more than {MOST_NESTING} deep. Export it with flatter control flow."
+
+FunctionId = tuple[str, str, str]
+
+
+def check_tensor_size(name: str, dimensions: Iterable[int]) -> None:
+    if (elements := prod(dimensions)) > MOST_ELEMENTS:
+        raise InputError(
+            f"The tensor {name!r} is declared with {elements:,} elements, and the limit is {MOST_ELEMENTS:,}. "
+            "Export the model with smaller shapes."
+        )
+
+
+def check_graph_size(model: onnx.ModelProto) -> None:
+    """Counts nodes and nesting as they will be once functions are inlined, without inlining them."""
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+    calls = {key: set(_operators(function.node)) & functions.keys() for key, function in functions.items()}
+    sizes: dict[FunctionId, tuple[int, int]] = {}
+    try:
+        for key in TopologicalSorter(calls).static_order():
+            sizes[key] = _size(functions[key].node, sizes)
+    except CycleError as error:
+        raise InputError(f"The function {error.args[1][0][1]!r} calls itself, which ONNX does not allow.") from error
+    _size(model.graph.node, sizes)
+
+
+def body_protos(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def _operators(nodes: Iterable[onnx.NodeProto]) -> Iterator[FunctionId]:
+    for node in nodes:
+        yield node.domain, node.op_type, node.overload
+        for body in body_protos(node):
+            yield from _operators(body.node)
+
+
+def _size(nodes: Iterable[onnx.NodeProto], functions: dict[FunctionId, tuple[int, int]]) -> tuple[int, int]:
+    count = nesting = 0
+    for node in nodes:
+        called_count, called_nesting = functions.get((node.domain, node.op_type, node.overload), (0, 0))
+        count, nesting = count + 1 + called_count, max(nesting, called_nesting)
+        for body in body_protos(node):
+            body_count, body_nesting = _size(body.node, functions)
+            count, nesting = count + body_count, max(nesting, body_nesting + 1)
+        if count > MOST_NODES:
+            raise InputError(TOO_MANY_NODES)
+    if nesting > MOST_NESTING:
+        raise InputError(TOO_DEEP)
+    return count, nesting
