@@ -8,8 +8,9 @@ import traceback
 import typer
 
 from calibrant.cli import plan, run
-from calibrant.errors import InputError, exit_code_of, explain, redact
+from calibrant.errors import CalibrantError, InputError, exit_code_of, explain, redact
 
+INTERRUPTED = 130
 COMMANDS = (
     run.run,
     plan.plan,
@@ -30,12 +31,15 @@ def main(arguments: list[str] | None = None) -> int:
     """Runs a command and gives its exit code. Any failure becomes one message."""
     arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        return app(arguments, prog_name="calibrant", standalone_mode=False) or 0
+        code = app(arguments, prog_name="calibrant", standalone_mode=False) or 0
     except typer.TyperException as error:
-        usage = InputError(f"{error.format_message()} See `calibrant --help`.")
+        usage = InputError(f"{error.format_message().removesuffix('.')}. See `calibrant --help`.")
         return _fail(usage, as_json="--json" in arguments)
     except Exception as error:
         return _fail(error, as_json="--json" in arguments)
+    if code == INTERRUPTED:
+        return _fail(CalibrantError("Interrupted. Finished steps are kept."), as_json="--json" in arguments)
+    return int(code)
 
 
 def _fail(error: Exception, *, as_json: bool) -> int:
@@ -43,5 +47,6 @@ def _fail(error: Exception, *, as_json: bool) -> int:
         print(redact("".join(traceback.format_exception(error))), file=sys.stderr)
     print(f"Error: {explain(error)}", file=sys.stderr)
     if as_json:
-        print(json.dumps({"status": "error", "error": explain(error)}))
+        result = error.result if isinstance(error, CalibrantError) else None
+        print(result.to_json() if result else json.dumps({"status": "error", "error": explain(error)}))
     return exit_code_of(error)

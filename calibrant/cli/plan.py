@@ -1,5 +1,38 @@
 """`calibrant plan`."""
 
+import json
 
-def plan() -> None:
-    """Being written."""
+from calibrant.cli import job_options as option
+from calibrant.cli.options import Home, Json
+
+
+def plan(
+    source: option.Source,
+    data: option.Data = None,
+    evaluation: option.Eval = None,
+    label: option.Label = None,
+    metric: option.Metric = None,
+    target: option.Targets = None,
+    precision: option.Precision = None,
+    out: option.Out = None,
+    home: Home = None,
+    assignments: option.Assignments = None,
+    as_json: Json = False,
+) -> None:
+    """Show a run's settings and steps, and run nothing.
+
+    What it prints is itself a job file.
+    """
+    named = {"data": data, "eval": evaluation, "label": label, "metric": metric, "target": target}
+    job = option.job_from(source, assignments, **named, precision=precision, out=out, home=home)
+
+    import yaml
+
+    from calibrant.flows.outline import step_names
+
+    settings, steps = job.model_dump(mode="json"), step_names(job)
+    if as_json:
+        print(json.dumps({"status": "planned", "config": settings, "steps": [{"name": name} for name in steps]}))
+        return
+    print(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    print("# Steps, in order:", *(f"# {number:3}. {name}" for number, name in enumerate(steps, 1)), sep="\n")

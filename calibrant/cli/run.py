@@ -1,5 +1,41 @@
 """`calibrant run`."""
 
+from calibrant.cli import job_options as option
+from calibrant.cli.options import Home, Json
 
-def run() -> None:
-    """Being written."""
+
+def run(
+    source: option.Source,
+    data: option.Data = None,
+    evaluation: option.Eval = None,
+    label: option.Label = None,
+    metric: option.Metric = None,
+    target: option.Targets = None,
+    precision: option.Precision = None,
+    out: option.Out = None,
+    home: Home = None,
+    assignments: option.Assignments = None,
+    as_json: Json = False,
+) -> None:
+    """Quantize a model, put it through the gate, and log the run.
+
+    Exit codes: 0 passed, 2 bad input, 3 the gate failed, 1 anything else.
+    """
+    named = {"data": data, "eval": evaluation, "label": label, "metric": metric, "target": target}
+    job = option.job_from(source, assignments, **named, precision=precision, out=out, home=home)
+
+    from calibrant.cli.summary import print_result
+    from calibrant.cli.terminal import only_our_output, progress_bars
+    from calibrant.errors import GateError
+    from calibrant.flows.launch import launch
+
+    try:
+        with only_our_output(), progress_bars():
+            result = launch(job, owns_process=True)
+    except GateError as error:
+        if error.result:
+            print_result(error.result, job, to_stderr=as_json)
+        raise
+    print_result(result, job, to_stderr=as_json)
+    if as_json:
+        print(result.to_json())

@@ -22,7 +22,7 @@ class MetricOptions(Section):
     """The output that the metric reads, when the model has several that fit."""
     direction: Literal["higher", "lower"] | None = None
     """Whether a higher or a lower value of a `module:function` metric is better."""
-    confidence: float = Field(0.95, ge=0.5, lt=1)
+    confidence: float = Field(default=0.95, ge=0.5, lt=1)
     """The coverage of the paired interval around the metric's loss."""
 
     @property
@@ -57,39 +57,39 @@ class OutputOptions(Section):
 
     kinds: dict[str, OutputKind] = Field(default_factory=dict)
     """By output name: `scores` (KL divergence), `values` (SQNR), `exact` (agreement) or `ignore`."""
-    batch_size: int = Field(8, ge=1)
+    batch_size: int = Field(default=8, ge=1)
     """The most rows in one run while accuracy is measured. Large outputs get smaller batches."""
-    disk_limit_mb: int = Field(2048, ge=1)
+    disk_limit_mb: int = Field(default=2048, ge=1)
     """About the most disk space that the FP32 outputs of one split take. Beyond it, fewer rows are used."""
 
 
 class TimingOptions(Section):
     """How speed is measured."""
 
-    batch_size: int = Field(8, ge=1)
+    batch_size: int = Field(default=8, ge=1)
     """Rows in the timed batch. Set it to what the model will serve."""
-    threads: int = Field(0, ge=0, le=1024)
+    threads: int = Field(default=0, ge=0, le=1024)
     """The runtime's threads. 0 is the runtime's default."""
-    seconds: float = Field(1.5, gt=0, le=600)
+    seconds: float = Field(default=1.5, gt=0, le=600)
     """How long to measure. A model that seems too slow is measured for longer."""
 
 
 class GateOptions(Section):
     """What a model must reach to pass."""
 
-    max_kl: float = Field(0.025, ge=0)
+    max_kl: float = Field(default=0.025, ge=0)
     """The highest mean KL divergence of class scores from FP32, in nats."""
-    min_sqnr_db: float = Field(20.0, ge=-300, le=300)
+    min_sqnr_db: float = Field(default=20.0, ge=-300, le=300)
     """The lowest signal-to-noise ratio of other float outputs."""
-    min_worst_sqnr_db: float = Field(10.0, ge=-300, le=300)
+    min_worst_sqnr_db: float = Field(default=10.0, ge=-300, le=300)
     """The lowest signal-to-noise ratio on the worst twentieth of rows, against the mean signal power."""
-    min_agreement: float = Field(0.99, ge=0, le=1)
+    min_agreement: float = Field(default=0.99, ge=0, le=1)
     """The lowest share of integer and boolean elements that equal FP32's."""
-    max_metric_loss: float = Field(0.01, ge=0)
+    max_metric_loss: float = Field(default=0.01, ge=0)
     """The highest loss of the task metric, as a share of the FP32 score."""
-    min_int8_share: float = Field(0.5, ge=0, le=1)
+    min_int8_share: float = Field(default=0.5, ge=0, le=1)
     """The lowest share of weights stored as INT8."""
-    min_speedup: float = Field(1.0, ge=0)
+    min_speedup: float = Field(default=1.0, ge=0)
     """The lowest speed-up over FP32, within measured noise. 0 turns the check off."""
     metric: MetricOptions = MetricOptions()
     outputs: OutputOptions = OutputOptions()

@@ -13,6 +13,8 @@ from calibrant.config.quantization import CalibrationOptions, FitOptions, LayerO
 from calibrant.config.reading import ReadOptions, SplitOptions
 from calibrant.config.section import Section
 
+IN_MEMORY = "memory://"
+"""Stands for a model or data that Python passed as an object."""
 TELLS_NOTHING = {"", "model", "onnx"}
 
 

@@ -27,7 +27,7 @@ def read_job_file(path: Path) -> dict[str, Any]:
 
 
 def parse_yaml(content: bytes | str, source: str) -> Any:
-    """Scalars but `WORDS` stay text, and the schema decides their type: a column called `no` or `1.10` keeps its name."""
+    """Scalars other than `WORDS` stay text for the schema to convert: a column called `no` keeps its name."""
     try:
         _check_shape(content)
         return _value_of(yaml.compose(content, yaml.SafeLoader))

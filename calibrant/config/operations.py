@@ -1,5 +1,7 @@
 """Settings of unattended runs: schedules, the model registry and how long runs are kept."""
 
+import math
+import re
 from datetime import timedelta
 from typing import Self
 from zoneinfo import ZoneInfo
@@ -7,6 +9,9 @@ from zoneinfo import ZoneInfo
 from pydantic import Field, field_validator, model_validator
 
 from calibrant.config.section import Section
+from calibrant.errors import InputError
+
+UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class ScheduleOptions(Section):
@@ -14,10 +19,17 @@ class ScheduleOptions(Section):
 
     cron: str | None = None
     """A cron line, such as `0 3 * * 1`."""
-    interval: timedelta | None = Field(None, ge=timedelta(seconds=1))
-    """Time between runs: seconds, or an ISO 8601 duration such as `PT6H`."""
+    interval: timedelta | None = Field(None, ge=timedelta(seconds=1), le=timedelta(days=3660))
+    """Time between runs: seconds, or a number with a unit: `30m`, `6h`, `7d`."""
     timezone: str = "UTC"
     """The IANA time zone that the schedule is read in, such as `Europe/Warsaw`."""
+
+    @field_validator("interval", mode="before")
+    @classmethod
+    def _read_units(cls, given: object) -> object:
+        if isinstance(given, str) and (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd]?)", given)):
+            return float(match[1]) * UNIT_SECONDS[match[2]]
+        return given
 
     @field_validator("timezone")
     @classmethod
@@ -62,3 +74,12 @@ class RetentionOptions(Section):
     """Keep the runs of this many days."""
     keep_runs: int = Field(10, ge=0)
     """Keep this many of the latest runs."""
+
+    @classmethod
+    def of(cls, keep_days: float | None, keep_runs: int | None) -> Self:
+        """A rule that is given alone is the only rule."""
+        if keep_days is None and keep_runs is None:
+            return cls()
+        if keep_days is not None and math.isnan(keep_days):
+            raise InputError("--keep-days takes a number of days.")
+        return cls(keep_days=min(keep_days or 0, 36500), keep_runs=keep_runs or 0)

@@ -5,11 +5,12 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from pathlib import Path
 
-from calibrant.errors import InputError
+from calibrant.errors import CalibrantError, InputError
 
 LOOPBACK = "127.0.0.1"
 LOG_BYTES = 1 << 20
@@ -20,6 +21,30 @@ class Child:
     process: subprocess.Popen[bytes]
     url: str
     log: Path
+
+    def wait_until_ready(self) -> None:
+        """Any answer will do: none comes before the server has started."""
+        with closing(HTTPConnection(self.url.removeprefix("http://"))) as connection:
+            try:
+                connection.request("GET", "/health")
+                connection.getresponse()
+            except OSError:
+                self.process.wait()
+        self.check()
+
+    def check(self) -> None:
+        if self.process.poll() is not None:
+            last_words = self.log.read_text(errors="replace").strip().rpartition("\n")[2][:300]
+            raise CalibrantError(f"The server at {self.url} has stopped. Its log, {self.log}, ends: {last_words}")
+
+
+def usual_port(port: int) -> int:
+    """The port if it is free, and else 0, which stands for any."""
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except OSError:
+        return 0
+    return port
 
 
 @contextmanager

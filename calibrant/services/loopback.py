@@ -1,11 +1,14 @@
 """The server's side of `children.server_child`: answer this machine's clients, and end with the parent."""
 
+import gc
 import os
 import signal
 import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -25,6 +28,15 @@ def end_with_parent() -> None:
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Imports make objects that live for ever, and looking for garbage among them takes a third of the time."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 def is_local(headers: dict[bytes, bytes]) -> bool:

@@ -1,13 +1,12 @@
 """The Prefect server's process: `python -m calibrant.services.prefect_app SOCKET [--full]`, in its folder."""
 
-import gc
 import os
 import sys
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from calibrant.services.loopback import answer_requests, end_with_parent
+from calibrant.services.loopback import answer_requests, end_with_parent, quick_imports
 from calibrant.store.locks import locked
 
 if TYPE_CHECKING:
@@ -21,6 +20,8 @@ SETTINGS = {
 FULL_SETTINGS = {
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
     "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "2",
+    # A short interval leaves many records in a year. Prefect keeps those of the last 90 days.
+    "PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED": "events,flow_runs",
     "PREFECT_SERVER_UI_API_URL": "/api",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(Path("ui").absolute()),
@@ -38,12 +39,9 @@ def main() -> None:
     end_with_parent()
     full = "--full" in sys.argv
     os.environ.update(SETTINGS | (FULL_SETTINGS if full else PRIVATE_SETTINGS))
-    # Imports make millions of objects that live for ever, and looking for garbage among them takes a third of the time.
-    gc.disable()
-    migrate()
-    app = make_app(full=full)
-    gc.freeze()
-    gc.enable()
+    with quick_imports():
+        migrate()
+        app = make_app(full=full)
     answer_requests(app)
 
 
@@ -65,9 +63,13 @@ def migrate() -> None:
 
 
 def make_app(*, full: bool) -> "FastAPI":
-    from prefect.server.api.server import create_app
+    from prefect.server import api
+    from prefect.server.api import server
 
-    return create_app(ephemeral=not full)
+    # FastAPI builds a router when a request first gets as far as it, so those that a run needs go first.
+    needed = [module.router for module in (api.flows, api.flow_runs, api.logs, api.artifacts, api.events, api.admin)]
+    server.API_ROUTERS = tuple(sorted(server.API_ROUTERS, key=lambda router: router not in needed))  # type: ignore[assignment]
+    return server.create_app(ephemeral=not full)
 
 
 if __name__ == "__main__":

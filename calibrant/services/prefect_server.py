@@ -2,18 +2,14 @@
 
 import os
 import secrets
-import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from calibrant.errors import CalibrantError, explain
 from calibrant.services.children import LOOPBACK, Child, server_child
-from calibrant.store.locks import is_held, locked
-from calibrant.store.store import claim_folder
-
-
-def prefect_folder(home: Path) -> Path:
-    return claim_folder(home.resolve() / "prefect")
+from calibrant.services.served import prefect_folder, served
+from calibrant.store.locks import locked
 
 
 def secret_file(home: Path) -> Path:
@@ -24,16 +20,6 @@ def secret_file(home: Path) -> Path:
         if not path.stat().st_size:
             path.write_text(f"calibrant:{secrets.token_urlsafe(32)}")
     return path
-
-
-def address_file(home: Path) -> Path:
-    """Held by `calibrant serve`. Loopback addresses mean nothing to other machines that share the home."""
-    return prefect_folder(home) / f"served-on-{socket.gethostname()}.url"
-
-
-def served_url(home: Path) -> str | None:
-    path = address_file(home)
-    return path.read_text() if is_held(path) else None
 
 
 @contextmanager
@@ -57,7 +43,8 @@ def prefect_session(home: Path) -> Iterator[None]:
         yield
         return
     with ExitStack() as stack:
-        url = served_url(home) or stack.enter_context(prefect_server(home)).url
+        addresses = served(home)
+        url = (addresses and addresses.prefect) or stack.enter_context(prefect_server(home)).url
         stack.enter_context(connected(home, url))
         yield
 
@@ -76,7 +63,7 @@ def connected(home: Path, url: str) -> Iterator[None]:
     }
     # A proxy must not see the secret, and could not reach our loopback anyway.
     direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
-    with _environment(settings | {"no_proxy": direct}):
+    with environment_with(settings | {"no_proxy": direct}):
         import prefect.settings
         from prefect.events.worker import EventsWorker
         from prefect.logging.handlers import APILogWorker
@@ -91,7 +78,22 @@ def connected(home: Path, url: str) -> Iterator[None]:
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def reaching_prefect() -> Iterator[None]:
+    """Turns the errors of a server that is down, or refuses us, into one message."""
+    import httpx
+
+    try:
+        yield
+    except httpx.HTTPError as error:
+        reason = error.response.reason_phrase if isinstance(error, httpx.HTTPStatusError) else explain(error)
+        raise CalibrantError(
+            f"The Prefect server at {error.request.url.host}:{error.request.url.port or error.request.url.scheme} "
+            f"failed: {reason}. Check that it is up, and its address and secret. Finished steps are kept."
+        ) from error
+
+
+@contextmanager
+def environment_with(variables: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

@@ -28,6 +28,14 @@ class Sweep:
     kept_artifacts: int
     removed_artifacts: int
     freed_bytes: int
+    dry_run: bool
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"{'Would remove' if self.dry_run else 'Removed'} {self.removed_runs} runs and {self.removed_artifacts} "
+            f"artifacts ({self.freed_bytes / 1e6:.1f} MB), keeping {self.kept_runs} and {self.kept_artifacts}."
+        )
 
 
 def downloads_folder(store: Store) -> Path:
@@ -75,7 +83,7 @@ def collect_garbage(
         if not dry_run:
             for path in garbage:
                 _remove(path)
-    return Sweep(len(kept), len(runs) - len(kept), len(refs) - len(unneeded), len(unneeded), freed)
+    return Sweep(len(kept), len(runs) - len(kept), len(refs) - len(unneeded), len(unneeded), freed, dry_run)
 
 
 def _runs(store: Store) -> dict[Path, RunRecord]:

@@ -34,6 +34,10 @@ class Comparison:
         for index, tally in self.tallies.items():
             tally.add(expected.batch, expected.outputs[index], outputs[index], expected.part_numbers[index])
 
+    @property
+    def is_misshapen(self) -> bool:
+        return any(tally.misshapen for tally in self.tallies.values())
+
     def deviations(self) -> tuple[Deviation, ...]:
         return tuple(deviation for tally in self.tallies.values() for deviation in tally.deviations())
 

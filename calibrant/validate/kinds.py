@@ -25,11 +25,12 @@ class Evidence:
         self.token_axes: set[int] | None = None
         self.unit_sum_axes: set[int] | None = None
 
-    def add(self, output: NDArray[Any], batch: Batch) -> None:
+    def add(self, output: NDArray[Any], batch: Batch, width: int) -> None:
+        """`width` is the number of rows fed, filler included."""
         self.is_float = output.dtype.kind == "f"
         fed = tuple(feed.shape for feed in batch.feeds.values())
         self.shapes.setdefault(fed, set()).add(output.shape)
-        if self.row_axis is not None and output.shape[self.row_axis : self.row_axis + 1] != fed[0][:1]:
+        if self.row_axis is not None and output.shape[self.row_axis : self.row_axis + 1] != (width,):
             self.row_axis = None
         if batch.mask is not None:
             fitting = {axis for axis, size in enumerate(output.shape) if size == batch.mask.shape[1]}
@@ -107,7 +108,7 @@ class Evidence:
     def _class_axis(self) -> int:
         if axes := self._distribution_axes():
             return max(axes)
-        if len(self.shape) < 4 or self.row_axis != 0:
+        if len(self.shape) < 4 or self.row_axis:
             return -1
         # Scores per pixel: the class axis is the one that does not look like a side of the image.
         first, second, *_ = self.shape[1:]

@@ -32,20 +32,24 @@ class Layout(Record):
     def row_shape(self) -> tuple[int | None, ...]:
         return tuple(size for axis, size in enumerate(self.shape) if axis != self.row_axis)
 
+    def plain_rows_of(self, output: NDArray[Any], batch: Batch) -> list[NDArray[Any]]:
+        """Each real row's share of the output, without the row axis and without padded positions."""
+        shares = self._shares(output, batch)
+        return shares if self.row_axis is None else [share.squeeze(self.row_axis) for share in shares]
+
     def rows_of(self, output: NDArray[Any], batch: Batch) -> list[NDArray[Any]]:
-        """Each real row's share of the output, without padded positions and with the classes last.
+        """Each real row's share with the classes last, and the row axis kept at length 1."""
+        return [np.moveaxis(np.atleast_1d(share), self.class_axis, -1) for share in self._shares(output, batch)]
 
-        An output with no row axis belongs to every row of its batch.
-        """
-        if self.row_axis is None:
-            return [self._tidy(output, batch, 0, alone=len(batch) == 1)] * len(batch)
-        before = (slice(None),) * self.row_axis
-        return [self._tidy(output[(*before, slice(row, row + 1))], batch, row) for row in range(len(batch))]
-
-    def _tidy(self, share: NDArray[Any], batch: Batch, row: int, alone: bool = True) -> NDArray[Any]:
-        if alone and self.token_axis is not None and batch.mask is not None and not batch.mask[row].all():
-            share = share.compress(batch.mask[row], self.token_axis)
-        return np.moveaxis(np.atleast_1d(share), self.class_axis, -1)
+    def _shares(self, output: NDArray[Any], batch: Batch) -> list[NDArray[Any]]:
+        if self.row_axis is None and len(batch) > 1:
+            # With no way to tell the rows apart, the output belongs to each of them.
+            return [output] * len(batch)
+        shares = [output] if self.row_axis is None else np.split(output, output.shape[self.row_axis], self.row_axis)
+        if self.token_axis is None or batch.mask is None:
+            return shares[: len(batch)]
+        masks = batch.mask[: len(batch)] if len(shares) == len(batch.mask) else [batch.mask.any(0)]
+        return [share.compress(mask, self.token_axis) for share, mask in zip(shares, masks, strict=False)]
 
 
 def as_table(share: NDArray[Any]) -> NDArray[Any]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calibrant.config.gate import MetricOptions
+from calibrant.data.dataset import Dataset
 from calibrant.errors import InputError
 from calibrant.store.documents import Record
 from calibrant.validate.kinds import Evidence
@@ -19,6 +20,10 @@ class MetricChoice(Record):
     output: str
     higher_is_better: bool
     confidence: float
+    token_ids: str | None
+    """The input that holds the tokens."""
+    threshold: float
+    """Where a single score turns from class 0 to class 1: a half for a probability, 0 for a logit."""
 
     @property
     def reads_classes(self) -> bool:
@@ -26,7 +31,7 @@ class MetricChoice(Record):
 
 
 def choose_metric(
-    options: MetricOptions, outputs: Sequence[Evidence], labels: Sequence[NDArray[Any]]
+    options: MetricOptions, outputs: Sequence[Evidence], labels: Sequence[NDArray[Any]], dataset: Dataset
 ) -> tuple[MetricChoice | None, tuple[str, ...]]:
     """The metric, if there is one, and notes for the verdict. `labels` has an array for each batch."""
     name = "accuracy" if options.name == "auto" else options.name
@@ -37,7 +42,7 @@ def choose_metric(
         fitting = [seen for seen in fitting if seen.looks_like_scores] or fitting
     if options.name == "auto":
         fitting = [seen for seen in fitting if _classes(seen) > 1]
-        if len(fitting) != 1 or not all(batch.dtype.kind in "iub" for batch in labels) or not _are_classes(labels):
+        if len(fitting) != 1 or not dataset.has_whole_labels or dataset.paired or not _are_classes(labels):
             return None, ("The labels were not used: name a metric with --metric to have it checked.",)
     if not fitting:
         shapes = ", ".join(f"{seen.name} {[size or '?' for size in seen.shape]}" for seen in outputs)
@@ -48,8 +53,23 @@ def choose_metric(
     # An embedding that the model pools itself is the one that its users read.
     output = min(fitting, key=lambda seen: (seen.name != "sentence_embedding", seen.name == "pooler_output"))
     _check_labels(name, output, labels)
+    if name == "perplexity" and dataset.token_ids is None:
+        raise InputError("The metric perplexity needs an input of token ids, such as input_ids. Choose another.")
+    if name == "spearman" and _classes(output) > 1 and not dataset.paired:
+        raise InputError(
+            f"Output {output.name!r} is not one score a row, so the metric spearman needs pairs to embed: "
+            "give the data two text columns and a label."
+        )
     higher = options.direction == "higher" if options.is_custom else name != "perplexity"
-    return MetricChoice(name=name, output=output.name, higher_is_better=higher, confidence=options.confidence), ()
+    threshold = 0.5 if output.low >= 0 and output.high <= 1 else 0.0
+    return MetricChoice(
+        name=name,
+        output=output.name,
+        higher_is_better=higher,
+        confidence=options.confidence,
+        token_ids=dataset.token_ids,
+        threshold=threshold,
+    ), ()
 
 
 def _reads_classes(name: str) -> bool:
@@ -81,7 +101,7 @@ def _check_labels(name: str, output: Evidence, labels: Sequence[NDArray[Any]]) -
     if not labels:
         raise InputError(f"The metric {name} needs labels, and the data has none. Name their column with --label.")
     values = np.concatenate([batch.ravel() for batch in labels])
-    if values.dtype.kind not in "iubf" or not np.isfinite(values).all():
+    if not np.isfinite(values).all():
         raise InputError(f"The metric {name} needs a number as every row's label. Check the column in --label.")
     if name != "token_accuracy" and any(batch.size != len(batch) for batch in labels):
         raise InputError(f"The metric {name} needs one label a row, and the data has several. Try token_accuracy.")

@@ -18,7 +18,7 @@ from calibrant.store.store import Ref, Store
 from calibrant.validate.kinds import Evidence
 from calibrant.validate.layout import Layout
 from calibrant.validate.metric_choice import MetricChoice, choose_metric
-from calibrant.validate.source_model import SourceModel
+from calibrant.validate.source_model import SourceModel, width_of
 
 MIN_ROWS = 16
 BATCH_BYTES = 32 << 20
@@ -41,7 +41,7 @@ class Reference(Document):
     """Consecutive arrays in NumPy's format: for each batch, every output and its part numbers."""
     offsets: tuple[int, ...]
     batch_size: int
-    row_count: int
+    row_limit: int
     layouts: tuple[Layout, ...]
     metric: MetricChoice | None
     notes: tuple[str, ...]
@@ -49,9 +49,9 @@ class Reference(Document):
     def batches(self, store: Store, limit: int | None = None) -> Iterator[Expected]:
         """With a limit, batches of about that many rows in all, spread evenly over short and long rows."""
         total = len(self.offsets)
-        count = total if limit is None else min(total, max(1, round(total * limit / self.row_count)))
+        count = total if limit is None else min(total, max(1, round(total * limit / self.row_limit)))
         chosen = {(2 * index + 1) * total // (2 * count) for index in range(count)}
-        batches = Dataset(store, self.rows).batches(self.batch_size, limit=self.row_count)
+        batches = Dataset(store, self.rows).batches(self.batch_size, limit=self.row_limit)
         with store.path(self.arrays).open("rb") as file:
             for index, batch in zip(range(max(chosen) + 1), batches, strict=False):
                 if index in chosen:
@@ -77,14 +77,14 @@ def reference_outputs(store: Store, *, source: Ref, rows: Ref, outputs: OutputOp
             for batch in track(dataset.batches(batch_size, limit=limit), "FP32 outputs", limit, len):
                 offsets.append(file.tell())
                 if batch.labels is not None:
-                    labels.append(batch.labels[: len(batch)])
+                    labels.append(batch.labels)
                 for seen, (output, part_numbers) in zip(evidence, model.run(batch), strict=True):
-                    seen.add(output, batch)
+                    seen.add(output, batch, width_of(batch, dataset))
                     np.save(file, output, allow_pickle=False)
                     np.save(file, part_numbers, allow_pickle=False)
 
     arrays = store.put_file(write, ".bin")
-    choice, notes = choose_metric(metric, evidence, labels)
+    choice, notes = choose_metric(metric, evidence, labels, dataset)
     scored = choice.output if choice and choice.reads_classes else None
     if limit < len(dataset):
         notes += (f"Measured on {limit} of {len(dataset)} rows: raise gate.outputs.disk_limit_mb to use more.",)
@@ -94,7 +94,7 @@ def reference_outputs(store: Store, *, source: Ref, rows: Ref, outputs: OutputOp
         arrays=arrays,
         offsets=tuple(offsets),
         batch_size=batch_size,
-        row_count=limit,
+        row_limit=limit,
         layouts=tuple(seen.layout(outputs.kinds.get(seen.name), labelled=seen.name == scored) for seen in evidence),
         metric=choice,
         notes=notes,

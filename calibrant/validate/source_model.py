@@ -49,13 +49,16 @@ class SourceModel:
         """Each output's row axis, and the bytes of output for one row."""
         batch = dataset.typical_batch(1)
         outputs = self._run_rows(batch.feeds, batch)[: len(self._tails)]
-        width = _width(batch) if dataset.batched else 1
+        width = width_of(batch, dataset)
         row_bytes = max(1, sum(output.nbytes for output in outputs) // width)
         if not dataset.batched:
-            return [None] * len(outputs), row_bytes
+            return [0 if output.shape[:1] == (1,) else None for output in outputs], row_bytes
         wider = outputs
-        if _width(dataset.typical_batch(PROBE_ROWS)) != width:
-            wider = self._run_rows({name: feed.repeat(PROBE_ROWS, 0) for name, feed in batch.feeds.items()}, batch)
+        if width_of(dataset.typical_batch(PROBE_ROWS), dataset) != width:
+            # The same row again, so that no other axis changes. Inputs that all rows share stay as they are.
+            shapes = {name: feed.shape[:1] for name, feed in dataset.typical_batch(PROBE_ROWS).feeds.items()}
+            feeds = {name: np.resize(feed, shapes[name] + feed.shape[1:]) for name, feed in batch.feeds.items()}
+            wider = self._run_rows(feeds, batch)
             width = PROBE_ROWS
         return [_row_axis(one, many, width) for one, many in zip(outputs, wider, strict=False)], row_bytes
 
@@ -66,12 +69,14 @@ class SourceModel:
             shapes = ", ".join(f"{name} {list(feed.shape)}" for name, feed in feeds.items())
             raise InputError(
                 f"The FP32 model fails on rows {batch.rows.tolist()} ({shapes}): {str(error).strip()} "
-                "Check that the data is prepared as the model expects."
+                "Check that the data is prepared as the model expects. "
+                "If it takes only one row at a time, set reading.batched=false."
             ) from error
 
 
-def _width(batch: Batch) -> int:
-    return len(next(iter(batch.feeds.values())))
+def width_of(batch: Batch, dataset: Dataset) -> int:
+    """The number of rows fed, filler included."""
+    return max(map(len, batch.feeds.values())) if dataset.batched else 1
 
 
 def _row_axis(one: NDArray[Any], many: NDArray[Any], width: int) -> int | None:

@@ -53,7 +53,7 @@ class Tally:
         self._parts = max(1, len(layout.parts))
         self._rows: list[int] = []
         self._sums: list[d.Sums] = []
-        self._misshapen: list[int] = []
+        self.misshapen: list[int] = []
 
     def add(self, batch: Batch, expected: NDArray[Any], actual: NDArray[Any], part_numbers: NDArray[Any]) -> None:
         rows = batch.rows.tolist()
@@ -65,25 +65,30 @@ class Tally:
             elif self._may_differ_in_shape(expected, actual):
                 self._sums += [self._compare_overlap(expected, actual, part_numbers)] * len(rows)
             else:
-                self._misshapen += rows
+                self.misshapen += rows
                 self._sums += [np.zeros((self._parts, d.COLUMNS))] * len(rows)
 
     def deviations(self) -> list[Deviation]:
         sums = np.array(self._sums)
         return [self._deviation(name, sums[:, index]) for index, name in enumerate(self.layout.parts or [None])]
 
-    def row_errors(self) -> dict[int, float]:
-        """Each row's share of the error, in the part where it has the most."""
+    def noise_against(self, signal_share: float) -> float:
+        """The whole output's noise power over a share of its signal power."""
+        total = np.sum(self._sums, (0, 1))
+        return noise_ratio(total[d.NOISE], total[d.SIGNAL] * signal_share)
+
+    def row_errors(self) -> NDArray[np.float64]:
+        """Each row's error in its worst part: KL, noise over mean signal, or share of disagreement."""
         sums = np.array(self._sums)
         if self.layout.kind in CLASS_SCORES:
             errors = sums[..., d.DIVERGENCE]
+        elif self.layout.kind == "exact":
+            errors = sums[..., d.COUNT] - sums[..., d.AGREEING]
         else:
-            errors = sums[..., d.NOISE] if self.layout.kind == "values" else sums[..., d.COUNT] - sums[..., d.AGREEING]
-        errors = errors / np.maximum(sums[..., d.COUNT], 1)
-        errors = errors / np.maximum(errors.sum(0), np.finfo(float).tiny)
-        errors[sums[..., d.NOT_FINITE] > 0] = np.inf
-        shares = sorted(zip(self._rows, errors.max(1).tolist(), strict=True), key=lambda pair: pair[1])
-        return dict(shares) | dict.fromkeys(self._misshapen, math.inf)
+            signal = sums[..., d.SIGNAL].sum(0) / np.maximum(sums[..., d.COUNT].sum(0), 1)
+            errors = sums[..., d.NOISE] / np.where(signal > 0, signal, 1)
+        errors = np.where(sums[..., d.NOT_FINITE] > 0, np.inf, errors / np.maximum(sums[..., d.COUNT], 1))
+        return np.where(np.isin(self._rows, self.misshapen), np.inf, errors.max(1))
 
     def _compare(
         self, batch: Batch, expected: NDArray[Any], actual: NDArray[Any], part_numbers: NDArray[Any]
@@ -135,5 +140,5 @@ class Tally:
             kl=total[d.DIVERGENCE] / count,
             agreement=1 - (total[d.COUNT] - total[d.AGREEING]) / count,
             not_finite_rows=tuple(np.compress(sums[:, d.NOT_FINITE] > 0, self._rows).tolist()),
-            misshapen_rows=tuple(self._misshapen),
+            misshapen_rows=tuple(self.misshapen),
         )

@@ -1,0 +1,42 @@
+"""The options that describe a job, as `run` and `plan` take them."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from calibrant.config.job import Job
+
+
+def _option(name: str, metavar: str, text: str) -> object:
+    return typer.Option(name, metavar=metavar, help=text)
+
+
+Source = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo/path.onnx, models:/name@alias or JOB.yaml.")
+]
+Data = Annotated[str | None, _option("--data", "CALIB", "Samples to calibrate on: a file, a folder or a quoted glob.")]
+Eval = Annotated[str | None, _option("--eval", "EVAL", "Samples for the gate. Default: a part of --data, held out.")]
+Label = Annotated[str | None, _option("--label", "COLUMN", "The column of labels. Default: the one named label.")]
+Metric = Annotated[
+    str | None, _option("--metric", "NAME", "accuracy, top5, f1, token_accuracy, perplexity, spearman, recall10 or none.")
+]
+Targets = Annotated[
+    list[str] | None, _option("--target", "NAME", "ort-cpu (the default), openvino or tensorrt. Repeat it for several.")
+]
+Precision = Annotated[
+    str | None,
+    _option("--precision", "auto|static|dynamic|weights", "auto (the default) searches on this machine."),
+]
+Out = Annotated[str | None, _option("--out", "FILE", "Where to write the model if it passes.")]
+Assignments = Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Any setting, such as gate.max_kl=0.01.")]
+
+
+def job_from(source: str, assignments: list[str] | None, **options: object) -> "Job":
+    """Named options win over `--set`, and both over the job file."""
+    from calibrant.config.loading import is_job_file, load_job, parse_assignment
+
+    file = Path(source) if is_job_file(source) else None
+    named = {key: value for key, value in options.items() if value is not None} | ({} if file else {"model": source})
+    return load_job(file, dict(map(parse_assignment, assignments or ())), named)

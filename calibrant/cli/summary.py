@@ -1,0 +1,54 @@
+"""The few lines that end a run."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from calibrant.config.job import Job
+from calibrant.config.loading import resolve_home
+from calibrant.errors import printable
+from calibrant.results import Outcome, Result
+
+STYLES = {"PASSED": "bold green", "FAILED": "bold red", "pass": "green", "FAIL": "red", "note": "yellow"}
+MOST_PASSED_CHECKS = 8
+ROWS_SHOWN = 5
+
+
+def print_result(result: Result, job: Job, *, to_stderr: bool) -> None:
+    console = Console(file=sys.stderr if to_stderr else sys.stdout, soft_wrap=True)
+    for outcome in result.outcomes:
+        for label, text in _lines(outcome, job):
+            console.print(Text.assemble((f"{label:7}", STYLES.get(label, "dim")), printable(text)))
+
+
+def _lines(outcome: Outcome, job: Job) -> Iterator[tuple[str, str]]:
+    metrics, reused = outcome.metrics, sum(step.reused for step in outcome.steps)
+    yield outcome.status.upper(), f"{outcome.model} for {outcome.target}"
+
+    # A detector has dozens of outputs. The checks of the metric, the INT8 share and the speed come last.
+    unshown = [check for check in outcome.checks if check.passed][:-MOST_PASSED_CHECKS]
+    yield from ((check.mark, check.message) for check in outcome.checks if check not in unshown)
+    if unshown:
+        yield "pass", f"{len(unshown)} more checks of the outputs"
+
+    def change(figure: str) -> str:
+        return " to ".join(_size(metrics[f"{figure}_{kind}_bytes"]) for kind in ("fp32", "int8"))
+
+    yield "size", f"{change('size')} ({metrics['size_ratio']:.2f}x); peak activations {change('peak_activations')}"
+    if outcome.changed_rows:
+        yield "rows", f"changed most: {', '.join(map(str, outcome.changed_rows[:ROWS_SHOWN]))}"
+    yield from (("note", note) for note in outcome.notes)
+    yield from (("try", advice) for advice in outcome.advice)
+    yield "steps", f"{len(outcome.steps) - reused} run, {reused} reused"
+    home = "" if job.home == resolve_home() else f" --home {shlex.quote(str(job.home))}"
+    if outcome.passed:
+        yield "model", str(outcome.out or f"not written; give --out FILE, or load {outcome.model_uri} from MLflow")
+    hint = "" if outcome.tracking_uri.startswith("http") else f" (`calibrant serve{home}` starts the UI)"
+    yield "run", f"{outcome.run_url}{hint}"
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

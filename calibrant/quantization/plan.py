@@ -1,0 +1,110 @@
+"""The plan: the layers that can be quantized, the variables to observe, and which of them share a scale."""
+
+from typing import Literal
+
+from calibrant.store.documents import Document, Record
+
+Rung = Literal["static", "dynamic", "weights", "float"]
+INTEGER_RUNGS = ("static", "dynamic")
+
+
+class Window(Record):
+    """The part of its input that a Conv reads for one output pixel."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[int, ...]
+    auto_pad: str
+
+    @property
+    def is_padded(self) -> bool:
+        return any(self.pads) or (self.auto_pad.startswith("SAME") and max(self.kernel) > 1)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return max(self.kernel) == 1 and not self.is_padded
+
+
+class Clamp(Record):
+    """A Relu or Clip that an integer result's range can stand in for."""
+
+    low: float
+    high: float
+
+
+class Layer(Record):
+    """One use of a weight by one operator."""
+
+    name: str
+    node: str
+    op: str
+    origins: tuple[str, ...]
+    kind: Literal["dense", "conv", "table", "stored"]
+    """`dense` and `conv` have integer kernels. A `table` is read by rows; a `stored` weight is only kept in INT8."""
+    weight: str
+    slot: int
+    """The weight's place among the node's inputs."""
+    shape: tuple[int, ...]
+    axis: int
+    """The weight's axis of output channels, each of which has its own scale."""
+    input: str
+    output: str
+    """The result after the bias and the clamp."""
+    groups: int = 1
+    window: Window | None = None
+    clamp: Clamp | None = None
+    reads: int | None = None
+    """The variable that an integer kernel reads."""
+    writes: int | None = None
+    """The variable that an integer Conv writes."""
+    excluded: bool = False
+    limit: str = ""
+    """Why the layer has no integer kernel."""
+
+
+class Variable(Record):
+    """A value that may be held in 8 bits. Everything refers to it by its place in the plan."""
+
+    value: str
+    axis: Literal[-1, 1]
+    channels: int
+    """1 where channels cannot be told apart, as across a Reshape."""
+    matters: Clamp | None = None
+    """Outside this range, the value's only reader gives the same result."""
+
+
+class Link(Record):
+    """An operator or a control-flow port that can run on 8-bit values."""
+
+    kind: Literal["add", "pool", "move", "concat", "split", "shuffle", "branch", "carry"]
+    node: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    clamp: Clamp | None = None
+
+
+class Product(Record):
+    """How to count a node's multiplications: the size of `value`, times `factor`, times the last axis of `inner`."""
+
+    name: str
+    value: str
+    factor: float = 1
+    inner: str | None = None
+
+
+class Plan(Document):
+    layers: tuple[Layer, ...]
+    variables: tuple[Variable, ...]
+    links: tuple[Link, ...]
+    products: tuple[Product, ...]
+    other_weights: int
+    """Elements of float matrices and filters that no layer can hold in INT8."""
+
+    def users(self) -> dict[str, list[Layer]]:
+        """The layers that may be quantized, by weight. The first of each decides how the weight is stored."""
+        users: dict[str, list[Layer]] = {}
+        for layer in sorted(self.layers, key=lambda layer: layer.reads is None):
+            if not layer.excluded:
+                users.setdefault(layer.weight, []).append(layer)
+        return users

@@ -1,0 +1,51 @@
+"""OpenVINO's CPU device. Imported only when a target asks for it, as it is an extra."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calibrant.errors import InputError
+from calibrant.runtime.kernels import Kernel
+from calibrant.runtime.sessions import Feeds, Run
+
+# Importing OpenVINO reports the import to Intel, unless this is set first.
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+
+try:
+    import openvino as ov
+except ModuleNotFoundError as error:
+    raise InputError("The openvino target needs OpenVINO. Install Calibrant with its `openvino` extra.") from error
+
+MULTIPLYING_LAYERS = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNCell", "RNNSeq"})
+
+
+def open_model(path: Path, threads: int) -> Run:
+    request = _compile(path, threads).create_infer_request()
+
+    def run(feeds: Feeds) -> list[NDArray[Any]]:
+        return [np.asarray(output) for output in request.infer(feeds).to_tuple()]
+
+    return run
+
+
+def integer_kernels(path: Path) -> list[Kernel]:
+    kernels = []
+    for node in _compile(path, threads=1).get_runtime_model().get_ordered_ops():
+        facts = {key: value.astype(str) for key, value in node.get_rt_info().items()}
+        if facts["layerType"] in MULTIPLYING_LAYERS and facts["runtimePrecision"].lower() in ("i8", "u8"):
+            fused = tuple(facts["originalLayersNames"].split(","))
+            kernels.append(Kernel(name=node.get_friendly_name(), op=facts["layerType"], aliases=fused))
+    return kernels
+
+
+def _compile(path: Path, threads: int) -> Any:
+    # The default precision is bfloat16 or float16 on some CPUs, which would blur what quantization did.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    try:
+        return ov.Core().compile_model(path, "CPU", settings)
+    except RuntimeError as error:
+        cause = " ".join(line for line in str(error).splitlines() if line and "src/" not in line)
+        raise InputError(f"OpenVINO cannot compile this model: {cause} Try --target ort-cpu.") from error

@@ -1,0 +1,22 @@
+"""The MLflow UI's process: `python -m calibrant.services.mlflow_app SOCKET HOME`."""
+
+import sys
+from pathlib import Path
+
+from calibrant.services.loopback import answer_requests, end_with_parent, quick_imports
+
+
+def main() -> None:
+    end_with_parent()
+    with quick_imports():
+        from mlflow.server.asgi import app
+
+        from calibrant.tracking.client import connect
+
+        # A new database gets its tables under the lock that runs take.
+        connect(Path(sys.argv[2]))
+    answer_requests(app)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""A client of the MLflow store that a home's runs go to."""
+
+from pathlib import Path
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from calibrant.errors import InputError
+from calibrant.store.locks import locked
+from calibrant.tracking.location import mlflow_folder, tracking_uri
+
+
+def connect(home: Path) -> MlflowClient:
+    """Sets the global URI too, which parts of MLflow use in place of the client's."""
+    mlflow.set_tracking_uri(tracking_uri(home))
+    # A new database gets its tables here, and two runs must not both make them.
+    with locked(mlflow_folder(home) / "schema.lock"):
+        return MlflowClient()
+
+
+def experiment_id(client: MlflowClient, home: Path, name: str) -> str:
+    experiment = client.get_experiment_by_name(name)
+    if experiment is None:
+        # A server chooses where artifacts go. Without one, MLflow would put them in the current folder.
+        is_served = client.tracking_uri.startswith(("http", "databricks"))
+        try:
+            return str(client.create_experiment(name, None if is_served else (mlflow_folder(home) / "artifacts").as_uri()))
+        except MlflowException:
+            experiment = client.get_experiment_by_name(name)
+            if experiment is None:
+                raise
+    if experiment.lifecycle_stage != "active":
+        raise InputError(f"The MLflow experiment {name!r} was deleted. Restore it, or set tracking.experiment.")
+    return str(experiment.experiment_id)

@@ -1,0 +1,47 @@
+"""The other end of `Tracker`: `python -m calibrant.tracking.worker HOME`."""
+
+import gc
+import json
+import os
+import pkgutil
+import sys
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+from pydantic_core import to_json
+
+from calibrant.errors import exit_code_of, explain
+from calibrant.store.claims import ClaimingStore
+
+# By MLflow's defaults, a server that is down is tried for four minutes.
+PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1"}
+
+
+def main(home: Path) -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    os.environ.update(PATIENCE | dict(os.environ))
+    gc.disable()
+    from calibrant.tracking import client, runs
+
+    gc.freeze()
+    gc.enable()
+    connect, store = cache(partial(client.connect, home)), ClaimingStore(home)
+    for line in sys.stdin.buffer:
+        try:
+            function, arguments = json.loads(line)
+            answer = to_json({"result": pkgutil.resolve_name(function)(connect(), store, **arguments)})
+        except Exception as error:
+            answer = to_json({"error": explain(error), "exit_code": exit_code_of(error)})
+        with suppress(BrokenPipeError):
+            answers.write(answer + b"\n")
+    # The pipe closes when the parent ends, even by `kill -9`.
+    for run_id in runs.unfinished:
+        connect().set_terminated(run_id, "KILLED")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
+    # The parent waits for this, and taking MLflow's modules apart takes a third of a second.
+    os._exit(0)

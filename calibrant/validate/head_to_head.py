@@ -1,0 +1,65 @@
+"""Two quantized models on the same rows: the one in service, and the one that would replace it."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from calibrant.config.gate import GateOptions
+from calibrant.graph.signature import signature_of
+from calibrant.progress import track
+from calibrant.runtime.sessions import Feeds, Runtime, open_model
+from calibrant.store.documents import Record
+from calibrant.store.store import Ref, Store
+from calibrant.validate.fidelity import Comparison, fidelity_of
+from calibrant.validate.metric_table import start_metric
+from calibrant.validate.metrics import MetricResult
+from calibrant.validate.reference import Reference
+
+
+class HeadToHead(Record):
+    metric: MetricResult | None
+    """`base` is the champion's score and `other` the challenger's."""
+    champion_strain: float
+    """Error against the reference over the error that the gate allows. Fair only if the models share a source."""
+    challenger_strain: float
+
+
+def compare_models(
+    store: Store, *, champion: Path, challenger: Path, reference: Ref, runtime: Runtime, options: GateOptions
+) -> HeadToHead | None:
+    """None when the champion cannot be judged on these rows: its inputs or outputs are other ones."""
+    stored = Reference.get(store, reference)
+    signature = signature_of(ir.load(champion.resolve()))
+    if [port.name for port in signature.outputs] != [layout.name for layout in stored.layouts]:
+        return None
+
+    def accepts(feeds: Feeds) -> bool:
+        return set(feeds) == {port.name for port in signature.inputs} and all(
+            port.dtype == feeds[port.name].dtype.name and _fits(feeds[port.name].shape, port.shape)
+            for port in signature.inputs
+        )
+
+    runs = [open_model(path, runtime) for path in (champion, challenger)]
+    comparisons = [Comparison(stored.layouts) for _ in runs]
+    # Neighbour recall takes its base model for the truth, so the champion would always win.
+    is_fair = stored.metric is not None and (":" in stored.metric.name or not stored.metric.name.startswith("recall"))
+    metric = start_metric(stored.metric if is_fair else None, stored.layouts)
+    for expected in track(stored.batches(store), "Comparing", stored.row_limit, lambda item: len(item.batch)):
+        if not accepts(expected.batch.feeds):
+            return None
+        outputs = [run(expected.batch.feeds) for run in runs]
+        for comparison, answer in zip(comparisons, outputs, strict=True):
+            comparison.add(expected, answer)
+        if any(comparison.is_misshapen for comparison in comparisons):
+            return None
+        if metric:
+            metric.add(expected.batch, *outputs)
+    first, second = (fidelity_of(comparison.deviations(), options).strain for comparison in comparisons)
+    return HeadToHead(metric=metric.result() if metric else None, champion_strain=first, challenger_strain=second)
+
+
+def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...] | None) -> bool:
+    if declared is None:
+        return True
+    fixed = [(axis, size) for axis, size in enumerate(declared) if isinstance(size, int)]
+    return len(shape) == len(declared) and all(shape[axis] == size for axis, size in fixed)

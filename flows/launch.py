@@ -1,0 +1,59 @@
+"""Starts the flow for the command line and for Python. Whatever takes time to start is started first."""
+
+import gc
+import importlib
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from calibrant.config.job import Job
+from calibrant.flows.outline import step_names
+from calibrant.results import Result
+from calibrant.services.prefect_server import prefect_session
+from calibrant.tasks.run import open_run
+
+
+def launch(job: Job, in_memory: Mapping[str, object] | None = None, *, owns_process: bool = False) -> Result:
+    """Inside a running Prefect flow, this one becomes its subflow."""
+    step_names(job)
+    is_nested = _is_in_a_flow()
+    if owns_process:
+        gc.disable()
+    with open_run(job, in_memory) as run, nullcontext() if is_nested else _quiet_session(job.home):
+        from calibrant.flows.inputs import read_ahead
+        from calibrant.flows.quantize import quantize_flow
+
+        if owns_process:
+            # Modules are never garbage. Not searching them again saves a second.
+            gc.freeze()
+            gc.enable()
+        if not is_nested:
+            read_ahead(run)
+        return quantize_flow(job)
+
+
+def _is_in_a_flow() -> bool:
+    if "prefect" not in sys.modules:
+        return False
+    from prefect.context import FlowRunContext, TaskRunContext
+
+    return bool(FlowRunContext.get() or TaskRunContext.get())
+
+
+@contextmanager
+def _quiet_session(home: Path) -> Iterator[None]:
+    """Prefect's log goes to its UI alone, and the root logger, which its import takes over, is given back."""
+    root, prefect, silence = logging.getLogger(), logging.getLogger("prefect"), logging.NullHandler()
+    handlers, level, propagate = root.handlers[:], root.level, prefect.propagate
+    try:
+        with prefect_session(home):
+            importlib.import_module("prefect.main")
+            root.handlers, prefect.propagate = handlers, False
+            prefect.addHandler(silence)
+            yield
+    finally:
+        prefect.removeHandler(silence)
+        prefect.propagate = propagate
+        root.setLevel(level)

@@ -1,0 +1,18 @@
+"""The flow's steps in order, worked out from the settings alone. A test holds it to what the flow does."""
+
+from calibrant.config.job import Job
+from calibrant.passes.pipeline import pass_names
+from calibrant.targets.table import load_target
+
+
+def step_names(job: Job) -> list[str]:
+    """For one model and target. Refuses an unknown target or pass. Data of many rows adds shards of `calibrate`."""
+    for target in job.target:
+        load_target(target)
+    return [
+        *("load-model", "load-data", *(["load-eval"] if job.eval else []), "split"),
+        *pass_names(job.passes),
+        *("plan", "choosing-reference", "reference", "check-passes", "calibrate", "merge-statistics", "fit"),
+        *(["costs", "sensitivity"] if job.precision == "auto" else []),
+        *("search", "emit", "coverage", "accuracy", "speed", "plan-memory-fp32", "plan-memory-int8", "verdict"),
+    ]

@@ -1,0 +1,167 @@
+"""The main flow.
+
+load model -> passes -> plan -> calibrate (shards, merged) -> fit -> search -> emit -> gate -> publish
+load data  -> split ------------^                                    ^                 ^
+                '----> FP32 reference outputs -----------------------'-----------------'
+"""
+
+import math
+from dataclasses import dataclass
+
+from prefect import flow
+
+from calibrant.config.job import Job
+from calibrant.data.dataset import Dataset
+from calibrant.flows.cluster import for_each_model
+from calibrant.flows.inputs import Inputs, read_inputs
+from calibrant.passes.pipeline import pass_names
+from calibrant.results import Result
+from calibrant.store.store import Ref
+from calibrant.targets.table import Target, load_target
+from calibrant.tasks import graphs, publishing, quantization, validation
+from calibrant.tasks.logbook import Logbook
+from calibrant.tasks.run import Run, open_run
+from calibrant.tasks.trail import Trail
+from calibrant.tracking.machine import machine
+from calibrant.validate.metric_table import metric_source
+from calibrant.validate.speed import Timing
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """What all of a model's targets share."""
+
+    inputs: Inputs
+    graph: Ref
+    plan: Ref
+    statistics: Ref
+    gate_reference: Ref
+    choosing_reference: Ref
+
+
+def run_job(job: Job) -> Result:
+    """Quantizes each model for each target. A failed gate is raised, so the flow run fails too."""
+    with open_run(job) as run:
+        try:
+            for_each_model(run, quantize_model)
+            run.require_passed()
+            publishing.write_outputs(run)
+        except Exception as error:
+            raise run.failure(error) from error
+        finally:
+            publishing.summarize(run)
+        return run.result()
+
+
+quantize_flow = flow(run_job, name="calibrant", flow_run_name="{job.name}", validate_parameters=False)
+
+
+def quantize_model(run: Run, model: str) -> None:
+    job = run.job
+    shared = Trail(run, job.title_of(model) if len(job.model) > 1 else "")
+    with Logbook(shared, model) as logbook:
+        calibrated = calibrate(shared, read_inputs(shared, model))
+        for target in map(load_target, job.target):
+            trail = logbook.trail_for(target.name)
+            emitted, coverage = quantize(trail, calibrated, target)
+            validate(trail, calibrated, target, emitted, coverage)
+            logbook.publish(target.name)
+
+
+def calibrate(trail: Trail, inputs: Inputs) -> Calibrated:
+    job, source, splits = trail.run.job, inputs.source, inputs.splits
+    graph, passes = source, []
+    for name in pass_names(job.passes):
+        graph = graphs.run_pass.named(name)(trail, graph=graph, name=name)
+        passes.append((name, graph))
+    plan = quantization.plan_layers(trail, graph=graph, options=job.layers)
+
+    def reference(name: str, rows: Ref) -> Ref:
+        step = validation.reference_outputs.named(name)
+        return step(trail, source=source, rows=rows, outputs=job.gate.outputs, metric=job.gate.metric)
+
+    choosing_reference = reference("choosing-reference", splits.choosing)
+    gate_reference = reference("reference", splits.gate)
+    graph = graphs.check_passes(trail, source=source, passes=passes, rows=splits.statistics)
+
+    rows = min(len(Dataset(trail.run.store, splits.statistics)), job.calibration.max_rows)
+    count = math.ceil(rows / job.execution.shard_rows)
+    started = [
+        quantization.collect_statistics.named(f"calibrate-{index + 1}" if index else "calibrate").start(
+            trail, graph=graph, plan=plan, rows=splits.statistics, options=job.calibration, shard=(index, count)
+        )
+        for index in range(count)
+    ]
+    statistics = quantization.merge_statistics(trail, shards=[wait() for wait in started])
+    return Calibrated(inputs, graph, plan, statistics, gate_reference, choosing_reference)
+
+
+def quantize(trail: Trail, calibrated: Calibrated, target: Target) -> tuple[Ref, Ref]:
+    """Gives the INT8 graph and the account of its layers."""
+    job, graph, plan, statistics = trail.run.job, calibrated.graph, calibrated.plan, calibrated.statistics
+    reference = calibrated.choosing_reference
+    fit = quantization.fit_layers(
+        trail, graph=graph, plan=plan, statistics=statistics, target=target, precision=job.precision, options=job.fit
+    )
+    costs = sensitivity = None
+    if job.precision == "auto":
+        costs = quantization.measure_costs(
+            trail,
+            graph=graph,
+            plan=plan,
+            statistics=statistics,
+            fit=fit,
+            rows=calibrated.inputs.splits.choosing,
+            target=target,
+            batch_size=job.gate.timing.batch_size,
+            threads=job.gate.timing.threads,
+            machine=machine(),
+        )
+        sensitivity = quantization.measure_sensitivity(
+            trail, graph=graph, plan=plan, statistics=statistics, fit=fit, reference=reference, gate=job.gate
+        )
+    choice = quantization.choose_precisions(
+        trail,
+        graph=graph,
+        plan=plan,
+        statistics=statistics,
+        fit=fit,
+        reference=reference,
+        sensitivity=sensitivity,
+        costs=costs,
+        target=target,
+        precision=job.precision,
+        gate=job.gate,
+        options=job.search,
+    )
+    emitted = quantization.emit(trail, graph=graph, plan=plan, fit=fit, choice=choice, target=target)
+    return emitted, quantization.measure_coverage(
+        trail, emitted=emitted, graph=graph, plan=plan, choice=choice, statistics=statistics, target=target
+    )
+
+
+def validate(trail: Trail, calibrated: Calibrated, target: Target, emitted: Ref, coverage: Ref) -> None:
+    job, source = trail.run.job, calibrated.inputs.source
+    accuracy = validation.measure_accuracy(
+        trail,
+        emitted=emitted,
+        reference=calibrated.gate_reference,
+        runtime=target.runtime,
+        metric_source=metric_source(job.gate.metric),
+    )
+    timing = validation.measure_speed(
+        trail,
+        source=source,
+        emitted=emitted,
+        rows=calibrated.inputs.splits.gate,
+        runtime=target.runtime,
+        options=job.gate.timing,
+        min_speedup=job.gate.min_speedup if job.precision == "auto" and target.speed_gated else 0.0,
+        machine=machine(),
+    )
+    shapes = Timing.get(trail.run.store, timing).shapes
+    graphs.plan_memory.named("plan-memory-fp32")(trail, graph=source, shapes=shapes)
+    graphs.plan_memory.named("plan-memory-int8")(trail, graph=emitted, shapes=shapes)
+    validation.judge(
+        trail, source=source, emitted=emitted, accuracy=accuracy, timing=timing, coverage=coverage, options=job.gate
+    )

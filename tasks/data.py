@@ -1,0 +1,40 @@
+"""Steps on the user's samples."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from calibrant.config.reading import ReadOptions
+from calibrant.data import loading, splitting
+from calibrant.graph.signature import Signature
+from calibrant.store.store import Ref, Store
+from calibrant.tasks.step import Step
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Data as the user gave it, and what it is read for."""
+
+    data: object
+    digest: str
+    model: str | None
+    """The address that a tokenizer or a preprocessor is looked for beside."""
+    signature: Signature
+
+
+def _load_data(store: Store, *, source: Ref, samples: Samples, options: ReadOptions, metric: str) -> Ref:
+    """Reads the samples into rows that the source model can run."""
+    return loading.load_data(
+        store, samples.data, signature=samples.signature, model=samples.model, options=options, metric=metric
+    )
+
+
+def _data_content(arguments: dict[str, Any]) -> dict[str, object]:
+    """Of the model only its signature counts, so new weights do not have the data read again."""
+    samples = arguments["samples"]
+    return {"sha256": samples.digest, "signature": samples.signature} | {
+        name: arguments[name] for name in ("options", "metric")
+    }
+
+
+load_data = Step("load-data", _load_data, identify=_data_content, local=True)
+split_data = Step("split", splitting.split_data)

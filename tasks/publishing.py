@@ -1,0 +1,73 @@
+"""What a run hands over: its outcomes, the model files, and a summary for Prefect's UI."""
+
+import re
+
+from prefect.artifacts import create_markdown_artifact
+
+from calibrant.errors import redact
+from calibrant.graph.export import write_model
+from calibrant.graph.memory import MemoryPlan
+from calibrant.results import CheckResult, Outcome
+from calibrant.tasks.run import Run
+from calibrant.tasks.step import as_task
+from calibrant.tasks.trail import Trail
+from calibrant.validate.verdict import Verdict
+
+
+def judged_outcome(trail: Trail, model: str, target: str) -> Outcome:
+    store, made = trail.run.store, trail.artifacts
+    verdict = Verdict.get(store, made["verdict"])
+    peaks = {
+        f"peak_activations_{kind}_bytes": float(MemoryPlan.get(store, made[f"plan-memory-{kind}"]).peak_bytes)
+        for kind in ("fp32", "int8")
+    }
+    return Outcome(
+        status="passed" if verdict.passed else "failed",
+        error=None if verdict.passed else f"The gate failed: {'; '.join(verdict.failures)}.",
+        model=redact(model),
+        target=target,
+        tracking_uri=trail.run.tracker.uri,
+        metrics=verdict.metrics | peaks,
+        checks=tuple(CheckResult(**check.model_dump()) for check in verdict.checks),
+        changed_rows=verdict.changed_rows,
+        advice=verdict.advice,
+        notes=tuple(dict.fromkeys((*trail.notes, *verdict.notes))),
+        steps=trail.steps,
+    )
+
+
+def write_outputs(run: Run) -> None:
+    """The last thing that a run does, so that any failure leaves `out` as it was."""
+
+    def write() -> None:
+        """Writes each passed model to its file."""
+        for (model, target), outcome in run.outcomes.items():
+            if out := run.job.out_of(model, target):
+                out.parent.mkdir(parents=True, exist_ok=True)
+                write_model(run.store, outcome.step("emit").artifact, out)
+                run.outcomes[model, target] = outcome.model_copy(update={"out": out})
+
+    if run.job.out:
+        as_task(write, "write-model", Trail(run))(wait_for=run.published)
+
+
+def summarize(run: Run) -> None:
+    if run.outcomes:
+        key = re.sub(r"[^a-z0-9]+", "-", f"summary {run.job.name}".lower()).strip("-")
+        create_markdown_artifact("\n\n".join(map(_markdown, run.result().outcomes)), key)
+
+
+def _markdown(outcome: Outcome) -> str:
+    lines = [f"## {outcome.status.capitalize()}: {_text(outcome.model)} for {outcome.target}", ""]
+    if outcome.run_url:
+        lines += [f"[Open the MLflow run {outcome.mlflow_run_id}]({outcome.run_url})", ""]
+    if outcome.checks:
+        lines += ["| Check | Result |", "|---|---|"]
+        lines += [f"| {check.mark} | {_text(check.message)} |" for check in outcome.checks]
+    remarks = (*outcome.advice, *outcome.notes) if outcome.checks else (outcome.error or "",)
+    return "\n".join([*lines, "", *(f"- {_text(remark)}" for remark in remarks)])
+
+
+def _text(text: str) -> str:
+    """Names from users' models must not become links, images or HTML."""
+    return re.sub(r"[!-/:-@\[-`{-~]", lambda match: f"&#{ord(match[0])};", " ".join(text.split()))

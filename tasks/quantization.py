@@ -1,0 +1,16 @@
+"""Steps from the float graph to the INT8 one."""
+
+from calibrant.calibrate import collection, statistics
+from calibrant.quantization import coverage, emission, fitting, planning
+from calibrant.search import choosing, costs, sensitivity
+from calibrant.tasks.step import Step
+
+plan_layers = Step("plan", planning.plan_layers)
+collect_statistics = Step("calibrate", collection.collect_statistics)
+merge_statistics = Step("merge-statistics", statistics.merge_statistics)
+fit_layers = Step("fit", fitting.fit_layers)
+measure_costs = Step("costs", costs.measure_costs, local=True)
+measure_sensitivity = Step("sensitivity", sensitivity.measure_sensitivity)
+choose_precisions = Step("search", choosing.choose_precisions)
+emit = Step("emit", emission.emit)
+measure_coverage = Step("coverage", coverage.measure_coverage)

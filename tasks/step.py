@@ -1,0 +1,98 @@
+"""Makes a Prefect task of an engine step. The store does the reuse, so Prefect's cache is off."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Concatenate, Generic, ParamSpec, Self
+
+from prefect import Task
+from prefect.cache_policies import NO_CACHE
+from prefect.context import FlowRunContext
+from prefect.states import State
+from prefect.utilities.annotations import quote
+
+from calibrant import progress
+from calibrant.errors import CalibrantError
+from calibrant.runtime.heap import returning_memory
+from calibrant.store.claims import ClaimingStore
+from calibrant.store.steps import StepRecord, perform, step_key
+from calibrant.store.store import Ref, Store
+from calibrant.tasks.trail import Trail
+
+Arguments = ParamSpec("Arguments")
+
+_this_machine = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Step(Generic[Arguments]):
+    """Called like its engine function, with a trail in place of the store."""
+
+    name: str
+    function: Callable[Concatenate[Store, Arguments], Ref]
+    _: KW_ONLY
+    identify: Callable[[dict[str, Any]], Mapping[str, object]] = dict
+    """From the arguments, what the result depends on: a file's digest for its path, say."""
+    lasting: Callable[[Store, Ref], bool] = lambda store, ref: True
+    local: bool = False
+    """Reads the user's files or code, or a clock: it stays on the flow's machine, and runs alone there."""
+
+    def named(self, name: str) -> Self:
+        return replace(self, name=name)
+
+    def __call__(self, trail: Trail, /, *none: Arguments.args, **arguments: Arguments.kwargs) -> Ref:
+        return self.start(trail, *none, **arguments)()
+
+    def start(self, trail: Trail, /, *none: Arguments.args, **arguments: Arguments.kwargs) -> Callable[[], Ref]:
+        """Gives a function that waits for the result. With Dask, the step runs meanwhile."""
+        run, inputs = trail.run, self.identify(arguments)
+        work = partial(_work, self, run.store.home, run.id, arguments, inputs, step_key(self.name, inputs))
+        progress.announce(trail.task_run_name(self.name))
+        if FlowRunContext.get() is None:
+            return partial(trail.add, self.name, work(), None)
+
+        def finish(state: State[StepRecord]) -> Ref:
+            return trail.add(self.name, state.result(), state)
+
+        # Quoted, or Prefect would search the arguments for edges and find false ones.
+        task: Any = as_task(_call, self.name, trail, self.function.__doc__)
+        edges = trail.upstream(arguments)
+        if self.local or not run.job.execution.dask:
+            with _this_machine if self.local else nullcontext():
+                return partial(finish, task(quote(work), wait_for=edges, return_state=True))
+        future = task.submit(quote(work), wait_for=edges)
+
+        def wait() -> Ref:
+            future.result()
+            return finish(future.state)
+
+        return wait
+
+
+def as_task(function: Callable[..., Any], name: str, trail: Trail, description: str | None = None) -> Task[..., Any]:
+    run_name = trail.task_run_name(name)
+    return Task(
+        function,
+        name=name,
+        description=description,
+        task_run_name=lambda: run_name,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )
+
+
+def _call(work: Callable[[], StepRecord]) -> StepRecord:
+    return work()
+
+
+def _work(
+    step: Step[...], home: Path, maker: str, arguments: dict[str, Any], inputs: Mapping[str, object], key: str
+) -> StepRecord:
+    if step_key(step.name, inputs) != key:
+        raise CalibrantError("A Dask worker has another version of Calibrant or its libraries. Install the same ones.")
+    store = ClaimingStore(home)
+    with returning_memory():
+        return perform(store, step.name, inputs, lambda: step.function(store, **arguments), maker, step.lasting)

@@ -1,0 +1,9 @@
+"""Steps of the gate."""
+
+from calibrant.tasks.step import Step
+from calibrant.validate import accuracy, reference, speed, verdict
+
+reference_outputs = Step("reference", reference.reference_outputs)
+measure_accuracy = Step("accuracy", accuracy.measure_accuracy)
+measure_speed = Step("speed", speed.measure_speed, lasting=speed.speed_passed, local=True)
+judge = Step("verdict", verdict.judge)

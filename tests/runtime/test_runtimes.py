@@ -1,0 +1,74 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support.gate import normal, put_text
+
+from calibrant.errors import InputError
+from calibrant.runtime.kernels import integer_kernels
+from calibrant.runtime.sessions import open_model
+
+RUNTIMES = ["onnxruntime", "openvino"]
+QUANTIZED = """q = QuantizeLinear(x, s, u) d = DequantizeLinear(q, s, u) w = DequantizeLinear(wq, s, i)
+    [dense] h = MatMul(d, w)"""
+WEIGHTS = {
+    "s": np.array(0.02, np.float32),
+    "u": np.array(128, np.uint8),
+    "i": np.array(0, np.int8),
+    "wq": (normal(128, 128) * 12).astype(np.int8),
+    "wf": normal(128, 128),
+}
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_stored_model_runs_in_full_precision_and_keeps_earlier_results(store, runtime):
+    text = "g (float[N,128] x) => (float[N,128] z, float[N,128] a) { z = MatMul(x, wf) a = Neg(x) }"
+    run = open_model(store.path(put_text(store, text, wf=WEIGHTS["wf"])), runtime, threads=1)
+    x = normal(3, 128)
+    product, negated = run({"x": x})
+    run({"x": x + 1})
+    np.testing.assert_allclose(product, x @ WEIGHTS["wf"], atol=1e-4)
+    np.testing.assert_array_equal(negated, -x)
+
+
+@pytest.mark.parametrize(("runtime", "alias"), [("onnxruntime", "wq"), ("openvino", "dense")])
+def test_only_integer_kernels_are_counted(store, runtime, alias):
+    text = f"g (float[N,128] x) => (float[N,128] y) {{ {QUANTIZED} t = Tanh(h) y = MatMul(t, wf) }}"
+    (kernel,) = integer_kernels(store, put_text(store, text, **WEIGHTS), runtime)
+    assert alias in kernel.aliases
+    assert not any(store.scratch.iterdir())
+
+
+def test_kernels_in_bodies_are_counted(store):
+    text = f"""g (float[N,128] x, bool c) => (float[N,128] y) {{
+        y = If(c) <then_branch = a () => (float[N,128] h) {{ {QUANTIZED} }},
+                   else_branch = b () => (float[N,128] n) {{ n = Neg(x) }}> }}"""
+    kernels = integer_kernels(store, put_text(store, text, **WEIGHTS), "onnxruntime")
+    assert [kernel.op for kernel in kernels] == ["MatMulIntegerToFloat"]
+
+
+def test_sequences_and_strings_become_arrays(store):
+    text = "g (float[2] x) => (seq(float[2]) s, string[2] t) { s = SequenceConstruct(x, x) t = Cast<to=8>(x) }"
+    sequence, strings = open_model(store.path(put_text(store, text)), "onnxruntime")({"x": np.float32([1, 2])})
+    assert (sequence.tolist(), strings.tolist(), strings.dtype.kind) == ([1, 2, 1, 2], ["1", "2"], "U")
+
+
+def test_a_model_that_openvino_cannot_compile_is_bad_input(store):
+    text = "g (float[2,2] x) => (float y) { y = Unheard(x) }"
+    with pytest.raises(InputError, match=r"Unheard.*ort-cpu"):
+        open_model(store.path(put_text(store, text)), "openvino")
+
+
+def test_openvino_telemetry_is_off_outside_ci_too(tmp_path):
+    script = """
+import os, sys
+sys.addaudithook(lambda event, _: os._exit(9) if event in ("socket.connect", "socket.getaddrinfo") else None)
+import calibrant.runtime.openvino, openvino_telemetry
+assert not openvino_telemetry.Telemetry().consent and "CI" not in os.environ
+"""
+    # An empty folder as the home has no record of an opt-out, so only the variable can turn it off.
+    environment = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    subprocess.run([sys.executable, "-c", script], env=environment | {"HOME": str(tmp_path)}, check=True)
+    assert not (tmp_path / "intel").exists()
