@@ -1,6 +1,9 @@
 """What a node was called in the source model, so that users can name it after any rewrite."""
 
+import fnmatch
+import glob
 import json
+import re
 from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
@@ -20,6 +23,12 @@ def origins_of(node: ir.Node) -> tuple[str, ...]:
     return _own_names(node) if recorded is None else tuple(json.loads(recorded))
 
 
+def matches(origins: Iterable[str], patterns: Iterable[str]) -> bool:
+    """Whether a pattern covers one of the names in full. Only `*` is special: real names hold brackets and dots."""
+    expressions = [_expression(pattern) for pattern in patterns]
+    return any(expression.fullmatch(name) for name in origins for expression in expressions)
+
+
 def inherit(new_node: ir.Node, *old_nodes: ir.Node) -> None:
     """Adds the old nodes' origins to those recorded on the new one."""
     sources = (new_node, *old_nodes) if ORIGINS in new_node.metadata_props else old_nodes
@@ -30,6 +39,10 @@ def record_origins(model: ir.Model, names_in_file: Mapping[str, str]) -> None:
     """Marks each node of a source model as its own origin. A repaired name counts under both spellings."""
     for node in walk(model.graph):
         _record(node, (spelling for name in _own_names(node) for spelling in (names_in_file.get(name, name), name)))
+
+
+def _expression(pattern: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate("*".join(map(glob.escape, pattern.split("*")))))
 
 
 def _record(node: ir.Node, names: Iterable[str]) -> None:
