@@ -21,6 +21,8 @@ class Batch:
     """Numbers as the user sees them: lines from 1 in a text file, indices from 0 elsewhere."""
     keys: NDArray[np.uint64]
     """A hash of each row's inputs. Duplicates share it."""
+    fed_rows: int
+    """The rows that the model is fed, filler included. 1 where it has no batch axis."""
     labels: Array | None = None
     """One for each real row: int64 if all are whole numbers, else float64. Token labels are padded with -100."""
     mask: NDArray[np.bool_] | None = None

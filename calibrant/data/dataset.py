@@ -86,6 +86,7 @@ class Dataset:
             feeds,
             rows=chunk["row"].copy(),
             keys=chunk["key"].copy(),
+            fed_rows=filled if self.batched else 1,
             labels=labels,
             mask=None if mask is None or mask.all() else mask,
             pairs=chunk["pair"].copy() if stored.paired else None,

@@ -18,7 +18,7 @@ from calibrant.store.store import Ref, Store, file_digest
 from pathlib import Path
 
 
-def locate_data(spec: str) -> list[Path]:
+def locate_data(spec: str, *, options: ReadOptions) -> list[Path]:
     return [Path(spec)]
 
 
