@@ -42,9 +42,7 @@ def mark_ports(model: ir.Model) -> None:
     for node in walk(model.graph):
         node.metadata_props.pop(MARK, None)
         # An input can be converted on its way in, whatever else reads it.
-        ports = [
-            port for port in _data_ports(node) if fixed.isdisjoint(port._replace(input=None).values(node))
-        ]
+        ports = [port for port in _data_ports(node) if fixed.isdisjoint(port._replace(input=None).values(node))]
         if ports:
             node.metadata_props[MARK] = json.dumps(ports, separators=(",", ":"))
 

@@ -50,7 +50,11 @@ def constant_values(model: ir.Model) -> set[ir.Value]:
         value for graph in model.graphs() for value in graph.initializers.values() if tensor_of(value) is not None
     }
     for node in walk(model.graph):
-        if not bodies(node) and not node.op_type.startswith("Random") and constants.issuperset(filter(None, node.inputs)):
+        if (
+            not bodies(node)
+            and not node.op_type.startswith("Random")
+            and constants.issuperset(filter(None, node.inputs))
+        ):
             constants.update(node.outputs)
     return constants
 

@@ -33,6 +33,10 @@ REWRITING = dict(
         _built_in("fuse-hardswish", needs=(*CANONICAL, Fact.SHAPES)),
         _built_in("fold-pads", needs=CANONICAL),
         _built_in("fold-batchnorm", needs=CANONICAL),
+        _built_in("simplify-shapes", needs=(*CANONICAL, Fact.SHAPES)),
+        _built_in("unflatten-gemm", needs=(*CANONICAL, Fact.SHAPES)),
+        _built_in("drop-unread-rows", needs=(*CANONICAL, Fact.SHAPES)),
+        _built_in("unfuse-residuals", needs=CANONICAL),
     ]
 )
 # These tidy up, after users' passes too.

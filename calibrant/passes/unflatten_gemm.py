@@ -53,7 +53,7 @@ def _unflatten(gemm: ir.Node, known: Symbolic, editor: Editor, store: Store) -> 
     if source != wanted:
         rows = editor.add("Reshape", [rows, editor.constant(np.array(target, np.int64), "shape")], before=gemm)
     if transposed:
-        weight = stored_constant(editor, store, np.transpose(constant_of(weight)), f"{weight.name}_transposed")
+        weight = editor.constant(stored_constant(store, np.transpose(constant_of(weight))), f"{weight.name}_transposed")
     layer = [editor.add_node("MatMul", [rows, weight], before=gemm, stem=stem)]
     if bias is not None:
         layer.append(editor.add_node("Add", [layer[0].outputs[0], bias], before=gemm, stem=f"{stem}_biased"))
