@@ -1,8 +1,14 @@
 import os
+import shutil
+from contextlib import closing
 
 import pytest
+from support.flow import write_tiny_job
 
+from calibrant.services.prefect_server import connected, prefect_server
 from calibrant.store.store import Store
+from calibrant.tracking.location import mlflow_folder
+from calibrant.tracking.process import Tracker
 
 # Tests never reach a developer's own servers or home.
 for variable in ("CALIBRANT_HOME", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "PREFECT_API_KEY"):
@@ -12,3 +18,48 @@ for variable in ("CALIBRANT_HOME", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI",
 @pytest.fixture
 def store(tmp_path):
     return Store(tmp_path / "home")
+
+
+@pytest.fixture(scope="session")
+def new_home(tmp_path_factory):
+    """Makes empty homes whose MLflow database has its tables: making those takes longer than a tiny run."""
+    template = tmp_path_factory.mktemp("template")
+    with closing(Tracker(template)) as tracker:
+        tracker.call("calibrant.tracking.stale:close_stale_runs")
+
+    def make():
+        home = tmp_path_factory.mktemp("home")
+        shutil.copy(mlflow_folder(template) / "mlflow.db", mlflow_folder(home))
+        return home
+
+    return make
+
+
+@pytest.fixture
+def home(new_home):
+    return new_home()
+
+
+@pytest.fixture(scope="session")
+def join_prefect(tmp_path_factory):
+    """One real server for all tests. In `with join_prefect():`, this process and its children are its clients."""
+    home = tmp_path_factory.mktemp("prefect")
+    with prefect_server(home) as server:
+        yield lambda: connected(home, server.url)
+
+
+@pytest.fixture
+def prefect(join_prefect):
+    with join_prefect():
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_run(join_prefect, new_home, tmp_path_factory):
+    """The job and the result of one passed run, for tests that only read them."""
+    from calibrant.config.loading import load_job
+    from calibrant.flows.launch import launch
+
+    job = load_job(write_tiny_job(tmp_path_factory.mktemp("tiny"), home=new_home(), out="int8.onnx"))
+    with join_prefect():
+        return job, launch(job)

@@ -18,7 +18,7 @@ from calibrant.store.locks import locked
 from calibrant.store.store import REF_PATTERN, Ref, Store, sync
 
 PACKAGE = Path(__file__).parent.parent
-OUTSIDE_THE_ENGINE = {"cli", "flows", "services", "tasks", "tracking"}
+OUTSIDE_THE_ENGINE = {"cli", "flows", "inspection", "report", "services", "tasks", "tracking"}
 LIBRARIES = (
     *("numpy", "scipy", "pyarrow", "tokenizers", "pillow"),
     *("onnx", "onnx-ir", "onnxscript", "onnxruntime", "openvino"),

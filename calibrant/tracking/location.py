@@ -3,7 +3,11 @@
 import os
 from pathlib import Path
 
+from calibrant.errors import redact
+from calibrant.services.served import served
 from calibrant.store.store import claim_folder
+
+USUAL_UI = "http://127.0.0.1:5000"
 
 
 def mlflow_folder(home: Path) -> Path:
@@ -18,3 +22,12 @@ def home_database(home: Path) -> str:
 def tracking_uri(home: Path) -> str:
     """May hold credentials: redact it before showing it."""
     return os.environ.get("MLFLOW_TRACKING_URI") or home_database(home)
+
+
+def run_url(home: Path, experiment: str, run_id: str) -> str | None:
+    """The run's page: on the user's server, or where `calibrant serve` shows it or would."""
+    uri = tracking_uri(home)
+    if uri == home_database(home):
+        addresses = served(home)
+        uri = (addresses and addresses.mlflow) or USUAL_UI
+    return f"{redact(uri).rstrip('/')}/#/experiments/{experiment}/runs/{run_id}" if uri.startswith("http") else None

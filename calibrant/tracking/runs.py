@@ -59,7 +59,7 @@ def close_run(client: MlflowClient, store: Store, *, outcome: dict[str, Any]) ->
     ended = Outcome.model_validate(outcome)
     run_id, model_id, now = str(ended.mlflow_run_id), None, int(time.time() * 1000)
     made = {step.name: step.artifact for step in ended.steps}
-    tags = {"calibrant.status": ended.status, "calibrant.error": ended.error, **contents.digests(store, ended.steps)}
+    tags = {"calibrant.status": ended.status, "calibrant.error": ended.error, **contents.digests(made)}
     client.log_batch(run_id, tags=[RunTag(key, _text(value)) for key, value in tags.items() if value])
     if datasets := contents.datasets(store, made):
         client.log_inputs(run_id, datasets)
