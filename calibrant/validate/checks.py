@@ -9,11 +9,15 @@ from calibrant.validate.layout import CLASS_SCORES
 from calibrant.validate.tally import Deviation, decibels
 
 ROWS_SHOWN = 5
+# Against flatter scores than this, the KL limit shrinks in step: else a model that answers nothing would pass.
+SHARP_NATS = 0.25
+# Below this, a KL divergence is the rounding of float32.
+LEAST_SHARPNESS = 1e-5
 
 
 class Check(Record):
     name: str
-    """`kl`, `sqnr`, `worst_rows`, `agreement`, `finite`, `shape`, `metric`, `int8_share` or `speed`."""
+    """`kl`, `sqnr`, `worst_rows`, `centred_sqnr`, `agreement`, `finite`, `shape`, `metric`, `int8_share` or `speed`."""
     passed: bool
     message: str
     gated: bool = True
@@ -34,8 +38,9 @@ def fidelity_checks(deviation: Deviation, options: GateOptions) -> Iterator[tupl
     if rows := deviation.not_finite_rows:
         yield check("finite", 1, 0, f"NaN or infinity differs from FP32 on {list_rows(rows)}")
     if deviation.kind in CLASS_SCORES:
-        message = f"KL divergence {deviation.kl:.3g} nats (at most {options.max_kl:g})"
-        yield check("kl", deviation.kl, options.max_kl, message)
+        allowed = options.max_kl * min(1, max(deviation.sharpness, LEAST_SHARPNESS) / SHARP_NATS)
+        why = ", as FP32's scores are nearly flat" if allowed < options.max_kl else ""
+        yield check("kl", deviation.kl, allowed, f"KL divergence {deviation.kl:.3g} nats (at most {allowed:.3g}{why})")
     elif deviation.kind == "exact":
         message = f"{deviation.agreement:.2%} of elements agree (at least {options.min_agreement:.2%})"
         yield check("agreement", 1 - deviation.agreement, 1 - options.min_agreement, message)

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from calibrant.validate.layout import as_table
 
 # The columns of a row's sums. Class scores count positions, and other kinds count elements.
-COUNT, SIGNAL, NOISE, POWER, DIVERGENCE, AGREEING, NOT_FINITE = range(7)
-COLUMNS = 7
+COUNT, SIGNAL, NOISE, POWER, DIVERGENCE, SHARPNESS, AGREEING, NOT_FINITE = range(8)
+COLUMNS = 8
 # Pieces of this many elements stay in the CPU's cache through all the passes over them.
 PIECE = 1 << 16
 PROBABILITY_FLOOR = 1e-12
@@ -53,44 +53,58 @@ def value_sums(expected: NDArray[Any], actual: NDArray[Any], numbers: NDArray[An
 def score_sums(expected: NDArray[Any], actual: NDArray[Any], *, probabilities: bool) -> Sums:
     """Powers are those of the logits less their mean, which a softmax ignores."""
     sums = np.zeros((1, COLUMNS))
-    expected, actual = as_table(expected), as_table(actual)
-    step = max(1, PIECE // expected.shape[1])
-    for start in range(0, len(expected), step):
-        want, got = (side[start : start + step].astype(np.float32, copy=False) for side in (expected, actual))
-        if not np.isfinite(want.sum() + got.sum()):
-            sums[0, NOT_FINITE] += np.count_nonzero(_newly_not_finite(want, got, lost_infinities=False))
-            want, got = (np.nan_to_num(np.where(np.isnan(want), 0, side)) for side in (want, got))
-        if probabilities:
-            # Scores that no longer sum to 1 are wrong in a way that their logits do not show.
-            mass = np.maximum(got.sum(1), PROBABILITY_FLOOR) / np.maximum(want.sum(1), PROBABILITY_FLOOR)
-            sums[0, DIVERGENCE] += np.sum(mass - 1 - np.log(mass))
-            want, got = (np.log(np.maximum(side, PROBABILITY_FLOOR)) for side in (want, got))
-        sums[0] += _logit_sums(want, got)
-    return sums
+    if not expected.size:
+        return sums
+    want, got = (as_table(side).astype(np.float32, copy=False) for side in (expected, actual))
+    if not probabilities:
+        found = _logit_sums(want, got)
+        # Looking first would take two more passes over what may be a whole vocabulary for each token.
+        if np.isfinite(found).all() and got.min() > -np.inf:
+            return found[None]
+    sums[0, NOT_FINITE] = np.count_nonzero(_newly_not_finite(want, got, lost_infinities=False))
+    want, got = (np.nan_to_num(np.where(np.isnan(want), 0, side), copy=False) for side in (want, got))
+    if probabilities:
+        # Scores that no longer sum to 1 are wrong in a way that their logits do not show.
+        mass = np.maximum(got.sum(1), PROBABILITY_FLOOR) / np.maximum(want.sum(1), PROBABILITY_FLOOR)
+        sums[0, DIVERGENCE] = np.sum(mass - 1 - np.log(mass))
+        want, got = (np.log(np.maximum(side, PROBABILITY_FLOOR)) for side in (want, got))
+    return sums + _logit_sums(want, got)
 
 
 def _logit_sums(want: NDArray[np.float32], got: NDArray[np.float32]) -> Sums:
-    (want, wanted_class), (got, got_class) = _below_best(want), _below_best(got)
-    error = got - want
-    weights = np.exp(want)
-    total = weights.sum(1)
-    divergence = np.log(np.exp(got).sum(1) / total) - np.einsum("ij,ij->i", weights, error) / total
+    positions, classes = want.shape
+    step = max(1, PIECE // classes)
+    ones = np.ones(classes, np.float32)
+    # FP32's logits, the other model's, their difference, and the exponential of either.
+    work = np.empty((4, min(step, positions), classes), np.float32)
+    best = np.empty((2, positions), np.intp)
+    totals, squares, weighted = np.empty((3, 3, positions), np.float32)
+    masses = np.empty((2, positions), np.float32)
+    for start in range(0, positions, step):
+        at = slice(start, start + step)
+        piece = work[:, : len(want[at])]
+        best[:, at] = _below_best(want[at], piece[0]), _below_best(got[at], piece[1])
+        np.subtract(piece[1], piece[0], out=piece[2])
+        totals[:, at], squares[:, at] = np.vecdot(piece[:3], ones), np.vecdot(piece[:3], piece[:3])
+        for side in (1, 0):
+            masses[side, at] = np.vecdot(np.exp(piece[side], out=piece[3]), ones)
+        weighted[::2, at] = np.vecdot(piece[:3:2], piece[3])
+    log_mass, (mean_logit, _, mean_error) = np.log(masses, dtype=np.float64), weighted / masses[0]
     sums = np.zeros(COLUMNS)
-    sums[[COUNT, AGREEING]] = len(want), np.count_nonzero(wanted_class == got_class)
-    sums[[SIGNAL, NOISE, POWER]] = _centred_power(want), _centred_power(error), _centred_power(got)
-    sums[DIVERGENCE] = np.maximum(divergence, 0).sum()
+    sums[[COUNT, AGREEING]] = positions, np.count_nonzero(best[0] == best[1])
+    sums[[SIGNAL, POWER, NOISE]] = np.maximum(squares - np.square(totals, dtype=np.float64) / classes, 0).sum(1)
+    sums[DIVERGENCE] = np.maximum(log_mass[1] - log_mass[0] - mean_error, 0).sum()
+    sums[SHARPNESS] = np.maximum(np.log(classes) + mean_logit - log_mass[0], 0).sum()
     return sums
 
 
-def _below_best(logits: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
-    best = logits.argmax(1)
-    shifted = logits - np.take_along_axis(logits, best[:, None], 1)
-    return np.maximum(shifted, LOGIT_FLOOR, out=shifted), best
-
-
-def _centred_power(table: NDArray[np.float32]) -> float:
-    centred = table - table.mean(1, keepdims=True)
-    return float(np.einsum("ij,ij->", centred, centred))
+def _below_best(logits: NDArray[np.float32], out: NDArray[np.float32]) -> NDArray[np.intp]:
+    """Writes each position's logits less their highest, and gives the class that has it."""
+    best: NDArray[np.intp] = logits.argmax(1)
+    np.subtract(logits, logits[np.arange(len(best)), best, None], out=out)
+    if out.min() < LOGIT_FLOOR:
+        np.maximum(out, LOGIT_FLOOR, out=out)
+    return best
 
 
 def _newly_not_finite(want: NDArray[Any], got: NDArray[Any], *, lost_infinities: bool = True) -> NDArray[np.bool_]:

@@ -16,8 +16,9 @@ Shape = tuple[int, ...]
 class Evidence:
     """What has been seen of one output."""
 
-    def __init__(self, name: str, maker: str, parts: tuple[str, ...], row_axis: int | None) -> None:
+    def __init__(self, name: str, maker: str, parts: tuple[str, ...], row_axis: int | None, vocabulary: int) -> None:
         self.name, self.maker, self.parts, self.row_axis = name, maker, parts, row_axis
+        self.vocabulary = vocabulary
         self.is_float = False
         self.low = self.high = np.nan
         self.shapes: dict[tuple[Shape, ...], set[Shape]] = {}
@@ -50,7 +51,15 @@ class Evidence:
 
     @property
     def looks_like_scores(self) -> bool:
-        return self.maker in ("Softmax", "LogSoftmax") or "logit" in self.name.lower()
+        return self._sign_of_scores() is not None
+
+    def _sign_of_scores(self) -> str | None:
+        if self.maker in ("Softmax", "LogSoftmax"):
+            return f"made by a {self.maker}"
+        if "logit" in self.name.lower():
+            return "named logits"
+        # A language model's logits share a large offset, against which SQNR would pass a ruined model.
+        return "a score for each word of the vocabulary" if self.shape[2:] == (self.vocabulary,) else None
 
     def layout(self, setting: OutputKind | None = None, *, labelled: bool = False) -> Layout:
         """`labelled` says that a label or the metric takes this output for class scores."""
@@ -93,9 +102,7 @@ class Evidence:
         floor = 0 if self.looks_like_scores else -1
         if scores == "logits" and floor <= self.low and self.high <= 1:
             return "values", "bounded scores that do not sum to 1"
-        if self.maker.endswith("Softmax"):
-            return scores, f"made by a {self.maker}"
-        return scores, "named logits" if self.looks_like_scores else "scored against labels"
+        return scores, self._sign_of_scores() or "scored by the metric"
 
     def _has_classes(self) -> bool:
         if not self.shape or self._class_axis() % len(self.shape) == self.row_axis:

@@ -1,9 +1,11 @@
 """The FP32 model's outputs on a split: what every candidate is compared with."""
 
+import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,8 @@ from calibrant.validate.source_model import SourceModel, width_of
 
 MIN_ROWS = 16
 BATCH_BYTES = 32 << 20
+MAPPED_BYTES = 1 << 20
+ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,22 @@ class Reference(Document):
             for index, batch in zip(range(max(chosen) + 1), batches, strict=False):
                 if index in chosen:
                     file.seek(self.offsets[index])
-                    arrays = [np.load(file) for _ in range(2 * len(self.layouts))]
+                    arrays = [_map_array(file) for _ in range(2 * len(self.layouts))]
                     yield Expected(batch, arrays[::2], arrays[1::2])
+
+
+def _map_array(file: BinaryIO) -> NDArray[Any]:
+    """The next array, in place: copying a language model's logits takes a third as long as comparing them."""
+    file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
+    np.lib.format.read_magic(file)
+    shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    start, size = file.tell(), math.prod(shape) * dtype.itemsize
+    order: Literal["F", "C"] = "F" if is_fortran else "C"
+    if size < MAPPED_BYTES:
+        return np.frombuffer(file.read(size), dtype).reshape(shape, order=order)
+    array = np.asarray(np.memmap(file, dtype, "r", start, shape, order))
+    file.seek(start + size)
+    return array
 
 
 def reference_outputs(store: Store, *, source: Ref, rows: Ref, outputs: OutputOptions, metric: MetricOptions) -> Ref:
@@ -68,7 +86,8 @@ def reference_outputs(store: Store, *, source: Ref, rows: Ref, outputs: OutputOp
     # Only in a batch of one can an output without a row axis be traced to its row.
     batch_size = 1 if None in row_axes else max(1, min(outputs.batch_size, BATCH_BYTES // row_bytes))
     limit = min(len(dataset), max(MIN_ROWS, (outputs.disk_limit_mb << 20) // row_bytes))
-    evidence = [Evidence(*facts) for facts in zip(model.output_names, model.makers, model.parts, row_axes, strict=True)]
+    known = zip(model.output_names, model.makers, model.parts, row_axes, strict=True)
+    evidence = [Evidence(*facts, model.vocabulary) for facts in known]
     offsets: list[int] = []
     labels: list[NDArray[Any]] = []
 
@@ -80,8 +99,9 @@ def reference_outputs(store: Store, *, source: Ref, rows: Ref, outputs: OutputOp
                     labels.append(batch.labels)
                 for seen, (output, part_numbers) in zip(evidence, model.run(batch), strict=True):
                     seen.add(output, batch, width_of(batch, dataset))
-                    np.save(file, output, allow_pickle=False)
-                    np.save(file, part_numbers, allow_pickle=False)
+                    for array in (output, part_numbers):
+                        file.write(bytes(-file.tell() % ALIGNMENT))
+                        np.save(file, array, allow_pickle=False)
 
     arrays = store.put_file(write, ".bin")
     choice, notes = choose_metric(metric, evidence, labels, dataset)

@@ -11,7 +11,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from calibrant.data.batch import Batch
 from calibrant.data.dataset import Dataset
 from calibrant.errors import InputError
+from calibrant.graph.constants import tensor_of
 from calibrant.graph.names import Namer
+from calibrant.graph.scopes import is_op, walk
 from calibrant.runtime.ort import open_graph
 from calibrant.runtime.sessions import Feeds, session_run
 from calibrant.store.graphs import get_graph
@@ -20,6 +22,7 @@ from calibrant.validate.tails import Tail, maker_of
 
 NO_PARTS = np.empty(0, np.uint8)
 PROBE_ROWS = 3
+VOCABULARY_TO_WIDTH = 4
 
 
 class SourceModel:
@@ -30,6 +33,7 @@ class SourceModel:
         outputs = list(model.graph.outputs)
         self.output_names = [output.name or "" for output in outputs]
         self.makers = [maker_of(output) for output in outputs]
+        self.vocabulary = _vocabulary(model)
         self._tails = [tail if len(tail.parts) > 1 else None for tail in map(Tail, outputs)]
         self.parts = [tuple(part.name or "" for part in tail.parts) if tail else () for tail in self._tails]
         self._measured = list(dict.fromkeys(value for tail in self._tails if tail for value in tail.values))
@@ -85,6 +89,14 @@ def _row_axis(one: NDArray[Any], many: NDArray[Any], width: int) -> int | None:
         if after == width and (one is many or before == 1):
             return axis
     return None
+
+
+def _vocabulary(model: ir.Model) -> int:
+    """The rows of the longest embedding table, or 0. A short one, as of positions, may match a hidden size by chance."""
+    tables = (tensor_of(node.inputs[0]) for node in walk(model.graph) if is_op(node, "Gather"))
+    shapes = [table.shape.numpy() for table in tables if table is not None and table.dtype.is_floating_point()]
+    widest = max((shape[1] for shape in shapes if len(shape) == 2), default=0)
+    return max((shape[0] for shape in shapes if len(shape) == 2 and shape[0] > VOCABULARY_TO_WIDTH * widest), default=0)
 
 
 def _output_shapes(model: ir.Model, values: list[ir.Value]) -> None:

@@ -27,6 +27,8 @@ class Deviation(Record):
     """The same, with the noise of the worst twentieth of rows."""
     cosine: float
     kl: float
+    sharpness: float
+    """The KL divergence of a model that gives every class the same score."""
     agreement: float
     """Of top classes for class scores; of elements for exact outputs."""
     not_finite_rows: tuple[int, ...]
@@ -138,6 +140,7 @@ class Tally:
             worst_noise=noise_ratio(row_noise[-math.ceil(len(sums) / 20) :].mean(), total[d.SIGNAL] / count),
             cosine=cosines.clip(-1, 1).mean(),
             kl=total[d.DIVERGENCE] / count,
+            sharpness=total[d.SHARPNESS] / count,
             agreement=1 - (total[d.COUNT] - total[d.AGREEING]) / count,
             not_finite_rows=tuple(np.compress(sums[:, d.NOT_FINITE] > 0, self._rows).tolist()),
             misshapen_rows=tuple(self.misshapen),

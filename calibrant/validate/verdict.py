@@ -46,6 +46,7 @@ def judge(
 ) -> Ref:
     measured, timed, covered = Accuracy.get(store, accuracy), Timing.get(store, timing), Coverage.get(store, coverage)
     checks = [check for deviation in measured.deviations for check, _ in fidelity_checks(deviation, options)]
+    checks += [_centred_check(name, noise, options) for name, noise in measured.centred_noise.items()]
     if measured.metric:
         checks.append(_metric_check(measured.metric, options))
     checks += [_share_check(covered, options), _speed_check(timed)]
@@ -69,6 +70,14 @@ def judge(
         accuracy=accuracy,
         timing=timing,
     ).put(store)
+
+
+def _centred_check(output: str, noise: float, options: GateOptions) -> Check:
+    passed = decibels(noise) >= options.min_worst_sqnr_db
+    message = f"{output}: SQNR {decibels(noise):.1f} dB without the mean over rows"
+    if not passed:
+        message += "; the rows differ too little for the plain SQNR to say much, so check a task metric"
+    return Check(name="centred_sqnr", passed=passed, gated=False, message=message)
 
 
 def _metric_check(metric: MetricResult, options: GateOptions) -> Check:

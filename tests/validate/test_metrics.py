@@ -134,7 +134,7 @@ def test_neighbour_recall(store):
 def test_the_paired_test_agrees_with_the_exact_sign_test(lost, gained, is_chance):
     base = np.arange(300) >= gained
     other = np.arange(300) < 300 - lost
-    assert (hit_interval(base, other, 0.95)[0] <= 0) is is_chance
+    assert (hit_interval(base, other, 0.95)[0] <= 0) == is_chance
 
 
 @pytest.fixture
