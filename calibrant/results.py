@@ -19,6 +19,16 @@ class CheckResult(Record):
         return "info" if not self.gated else "pass" if self.passed else "FAIL"
 
 
+class Registration(Record):
+    """A passed model's place in MLflow's registry."""
+
+    name: str
+    version: int
+    promoted: bool
+    """Whether this run moved the alias to it."""
+    message: str
+
+
 class Outcome(Record):
     """How one model fared for one target."""
 
@@ -35,6 +45,7 @@ class Outcome(Record):
     """The run's page, when an MLflow server is up."""
     model_uri: str | None = None
     """A passed model in MLflow, for `mlflow.pyfunc.load_model`."""
+    registration: Registration | None = None
     metrics: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
     checks: tuple[CheckResult, ...] = ()
     changed_rows: tuple[int, ...] = ()

@@ -8,20 +8,20 @@ load data  -> split ------------^                                    ^          
 import math
 from dataclasses import dataclass
 
+from calibrant.flows.cluster import for_each_model
+from calibrant.flows.inputs import Inputs, read_inputs
+from calibrant.tasks import graphs, publishing, quantization, registering, validation
+from calibrant.tasks.logbook import Logbook
+from calibrant.tasks.run import Run, open_run
+from calibrant.tasks.trail import Trail
 from prefect import flow
 
 from calibrant.config.job import Job
 from calibrant.data.dataset import Dataset
-from calibrant.flows.cluster import for_each_model
-from calibrant.flows.inputs import Inputs, read_inputs
 from calibrant.passes.pipeline import pass_names
 from calibrant.results import Result
 from calibrant.store.store import Ref
 from calibrant.targets.table import Target, load_target
-from calibrant.tasks import graphs, publishing, quantization, validation
-from calibrant.tasks.logbook import Logbook
-from calibrant.tasks.run import Run, open_run
-from calibrant.tasks.trail import Trail
 from calibrant.tracking.machine import machine
 from calibrant.validate.metric_table import metric_source
 from calibrant.validate.speed import Timing
@@ -65,7 +65,8 @@ def quantize_model(run: Run, model: str) -> None:
             trail = logbook.trail_for(target.name)
             emitted, coverage = quantize(trail, calibrated, target)
             validate(trail, calibrated, target, emitted, coverage)
-            logbook.publish(target.name)
+            registering.report_drift(trail, model, target.name)
+            registering.register(trail, model, target.name, after=logbook.publish(target.name))
 
 
 def calibrate(trail: Trail, inputs: Inputs) -> Calibrated:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from calibrant.config.job import Job
 from calibrant.config.loading import load_job, resolve_home
-from calibrant.config.operations import RetentionOptions
+from calibrant.config.operations import RetentionOptions, plain_name
 from calibrant.errors import InputError
 
-JOB_FLOW, GC_FLOW, GC_NAME = "calibrant-job", "calibrant-gc", "gc"
+COMMAND_FLOW, JOB_FLOW, GC_FLOW, GC_NAME = "calibrant", "calibrant-job", "calibrant-gc", "gc"
 
 
 @dataclass(frozen=True)
@@ -49,5 +49,5 @@ def load_scheduled_job(file: Path, home: Path | None) -> Job:
     """A scheduled job always registers its models."""
     overrides: dict[str, object] = {"home": home} if home else {}
     job = load_job(file, overrides)
-    default_name = re.sub(r"[/:@\s]", "-", job.name[:190]) + "-int8"
+    default_name = plain_name(job.name[:190]) + "-int8"
     return job if job.registry.name else load_job(file, overrides | {"registry.name": default_name})

@@ -6,15 +6,16 @@ from datetime import UTC, datetime
 from types import TracebackType
 from typing import Any, Self
 
+from calibrant.tasks.publishing import judged_outcome
+from calibrant.tasks.step import as_task
+from calibrant.tasks.trail import Trail
 from prefect.runtime import flow_run
+from prefect.states import State
 
 from calibrant import progress
 from calibrant.errors import CalibrantError, TrackingError, explain, redact
 from calibrant.results import Outcome
 from calibrant.store.runs import RunRecord, save_run
-from calibrant.tasks.publishing import judged_outcome
-from calibrant.tasks.step import as_task
-from calibrant.tasks.trail import Trail
 
 
 class Logbook:
@@ -31,7 +32,7 @@ class Logbook:
         self._trails[target] = self._trails[target].branch(target if len(self._trails) > 1 else "")
         return self._trails[target]
 
-    def publish(self, target: str) -> None:
+    def publish(self, target: str) -> State[None]:
         """Logs a judged model, passed or failed."""
         trail = self._trails[target]
         progress.announce(trail.task_run_name("publish"))
@@ -43,6 +44,7 @@ class Logbook:
         state = as_task(publish, "publish", trail)(wait_for=trail.loose_ends(), return_state=True)
         state.result()
         self._run.published.append(state)
+        return state
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         for target, trail in self._trails.items():

@@ -2,15 +2,15 @@
 
 import re
 
+from calibrant.tasks.run import Run
+from calibrant.tasks.step import as_task
+from calibrant.tasks.trail import Trail
 from prefect.artifacts import create_markdown_artifact
 
 from calibrant.errors import redact
 from calibrant.graph.export import write_model
 from calibrant.graph.memory import MemoryPlan
 from calibrant.results import CheckResult, Outcome
-from calibrant.tasks.run import Run
-from calibrant.tasks.step import as_task
-from calibrant.tasks.trail import Trail
 from calibrant.validate.verdict import Verdict
 
 
@@ -65,6 +65,7 @@ def _markdown(outcome: Outcome) -> str:
         lines += ["| Check | Result |", "|---|---|"]
         lines += [f"| {check.mark} | {_text(check.message)} |" for check in outcome.checks]
     remarks = (*outcome.advice, *outcome.notes) if outcome.checks else (outcome.error or "",)
+    remarks += (outcome.registration.message,) if outcome.registration else ()
     return "\n".join([*lines, "", *(f"- {_text(remark)}" for remark in remarks)])
 
 

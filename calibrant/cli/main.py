@@ -7,13 +7,17 @@ import traceback
 
 import typer
 
-from calibrant.cli import plan, run
+from calibrant.cli import gc, plan, run, serve, trigger, verify
 from calibrant.errors import CalibrantError, InputError, exit_code_of, explain, redact
 
 INTERRUPTED = 130
 COMMANDS = (
     run.run,
     plan.plan,
+    serve.serve,
+    trigger.trigger,
+    verify.verify,
+    gc.gc,
 )
 
 app = typer.Typer(

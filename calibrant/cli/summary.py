@@ -46,6 +46,8 @@ def _lines(outcome: Outcome, job: Job) -> Iterator[tuple[str, str]]:
     home = "" if job.home == resolve_home() else f" --home {shlex.quote(str(job.home))}"
     if outcome.passed:
         yield "model", str(outcome.out or f"not written; give --out FILE, or load {outcome.model_uri} from MLflow")
+    if outcome.registration:
+        yield "alias", outcome.registration.message
     hint = "" if outcome.tracking_uri.startswith("http") else f" (`calibrant serve{home}` starts the UI)"
     yield "run", f"{outcome.run_url}{hint}"
 

@@ -1,5 +1,6 @@
 """A job: everything that a run depends on, in one frozen value."""
 
+import re
 from pathlib import Path, PurePosixPath
 from typing import Self
 
@@ -7,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from calibrant.config.execution import ExecutionOptions, TrackingOptions
 from calibrant.config.gate import GateOptions
-from calibrant.config.operations import RegistryOptions, ScheduleOptions
+from calibrant.config.operations import RegistryOptions, ScheduleOptions, plain_name
 from calibrant.config.passes import PassOptions
 from calibrant.config.quantization import CalibrationOptions, FitOptions, LayerOptions, Precision, SearchOptions
 from calibrant.config.reading import ReadOptions, SplitOptions
@@ -62,6 +63,27 @@ class Job(Section):
             if self.out and len(names) > 1 and f"{{{key}}}" not in str(self.out):
                 raise ValueError(f"With several {key}s, `out` needs `{{{key}}}` in it, as in int8-{{{key}}}.onnx")
         return self
+
+    @model_validator(mode="after")
+    def _spares_its_sources(self) -> Self:
+        sources = {
+            re.split("[/@]", uri.split(":", 1)[1].lstrip("/"))[0].casefold()
+            for uri in self.model
+            if uri.startswith("models:/")
+        }
+        for name in (self.registered_name(model, target) for model in self.model for target in self.target):
+            if name and name.casefold() in sources:
+                raise ValueError(
+                    f"The result would be registered as {name!r}, its own source. Set another `registry.name`"
+                )
+        return self
+
+    def registered_name(self, model: str, target: str) -> str | None:
+        """With several models or targets, each has a registered model of its own."""
+        if self.registry.name is None:
+            return None
+        parts = ((self.title_of(model), self.model), (target, self.target))
+        return "-".join([self.registry.name, *(plain_name(part) for part, among in parts if among[1:])])
 
     def title_of(self, model: str) -> str:
         """A short name that tells this model from the job's others."""

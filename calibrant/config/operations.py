@@ -14,6 +14,11 @@ from calibrant.errors import InputError
 UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
+def plain_name(text: str) -> str:
+    """Without the characters that a registered model's name, or its address, cannot have."""
+    return re.sub(r"[/:@?#%\s]", "-", text)
+
+
 class ScheduleOptions(Section):
     """When `calibrant serve` starts a run. With neither `cron` nor `interval`, only when triggered."""
 
@@ -50,7 +55,7 @@ class ScheduleOptions(Section):
 class RegistryOptions(Section):
     """Where a passed model goes in MLflow's model registry."""
 
-    name: str | None = Field(None, pattern=r"^[^/:@\s][^/:@\n]*$", max_length=200)
+    name: str | None = Field(None, pattern=r"^[^/:@?#%\s]([^/:@?#%\n]*[^/:@?#%\s])?$", max_length=200)
     """The registered model. A served job defaults to `<job>-int8`; any other run registers only when this is set."""
     alias: str = Field("champion", pattern=r"^[\w-]+$", max_length=255)
     """The alias that marks the model in service."""

@@ -15,6 +15,11 @@ def registrations_folder(store: Store) -> Path:
     return store.root / "registered"
 
 
+def note_registration(store: Store, run_id: str, registry: str) -> None:
+    registrations_folder(store).mkdir(exist_ok=True)
+    (registrations_folder(store) / run_id).write_text(registry)
+
+
 def sweep_home(home: Path, options: RetentionOptions, *, dry_run: bool = False) -> Sweep:
     store = existing_store(home)
 

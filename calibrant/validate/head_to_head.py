@@ -11,6 +11,7 @@ from calibrant.runtime.sessions import Feeds, Runtime, open_model
 from calibrant.store.documents import Record
 from calibrant.store.store import Ref, Store
 from calibrant.validate.fidelity import Comparison, fidelity_of
+from calibrant.validate.metric_choice import MetricChoice
 from calibrant.validate.metric_table import start_metric
 from calibrant.validate.metrics import MetricResult
 from calibrant.validate.reference import Reference
@@ -41,9 +42,7 @@ def compare_models(
 
     runs = [open_model(path, runtime) for path in (champion, challenger)]
     comparisons = [Comparison(stored.layouts) for _ in runs]
-    # Neighbour recall takes its base model for the truth, so the champion would always win.
-    is_fair = stored.metric is not None and (":" in stored.metric.name or not stored.metric.name.startswith("recall"))
-    metric = start_metric(stored.metric if is_fair else None, stored.layouts)
+    metric = start_metric(comparable_metric(stored), stored.layouts)
     for expected in track(stored.batches(store), "Comparing", stored.row_limit, lambda item: len(item.batch)):
         if not accepts(expected.batch.feeds):
             return None
@@ -56,6 +55,12 @@ def compare_models(
             metric.add(expected.batch, *outputs)
     first, second = (fidelity_of(comparison.deviations(), options).strain for comparison in comparisons)
     return HeadToHead(metric=metric.result() if metric else None, champion_strain=first, challenger_strain=second)
+
+
+def comparable_metric(reference: Reference) -> MetricChoice | None:
+    """Neighbour recall takes its base model for the truth, so the champion would always win."""
+    choice = reference.metric
+    return choice if choice and (":" in choice.name or not choice.name.startswith("recall")) else None
 
 
 def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...] | None) -> bool:
