@@ -42,7 +42,7 @@ class Outcome(Record):
     mlflow_run_id: str | None = None
     tracking_uri: str
     run_url: str | None = None
-    """The run's page, when an MLflow server is up."""
+    """The run's page in MLflow's UI."""
     model_uri: str | None = None
     """A passed model in MLflow, for `mlflow.pyfunc.load_model`."""
     registration: Registration | None = None
@@ -50,6 +50,8 @@ class Outcome(Record):
     checks: tuple[CheckResult, ...] = ()
     changed_rows: tuple[int, ...] = ()
     """The gate's rows whose outputs changed most, worst first."""
+    changed_places: tuple[str, ...] = ()
+    """The same rows by file and line."""
     advice: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     steps: tuple[StepUse, ...] = ()

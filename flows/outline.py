@@ -14,5 +14,6 @@ def step_names(job: Job) -> list[str]:
         *pass_names(job.passes),
         *("plan", "choosing-reference", "reference", "check-passes", "calibrate", "merge-statistics", "fit"),
         *(["costs", "sensitivity"] if job.precision == "auto" else []),
-        *("search", "emit", "coverage", "accuracy", "speed", "plan-memory-fp32", "plan-memory-int8", "verdict"),
+        *("search", "emit", "coverage", "accuracy", "depth", "speed"),
+        *("plan-memory-fp32", "plan-memory-int8", "verdict"),
     ]

@@ -8,20 +8,20 @@ load data  -> split ------------^                                    ^          
 import math
 from dataclasses import dataclass
 
-from calibrant.flows.cluster import for_each_model
-from calibrant.flows.inputs import Inputs, read_inputs
-from calibrant.tasks import graphs, publishing, quantization, registering, validation
-from calibrant.tasks.logbook import Logbook
-from calibrant.tasks.run import Run, open_run
-from calibrant.tasks.trail import Trail
 from prefect import flow
 
 from calibrant.config.job import Job
 from calibrant.data.dataset import Dataset
+from calibrant.flows.cluster import for_each_model
+from calibrant.flows.inputs import Inputs, read_inputs
 from calibrant.passes.pipeline import pass_names
 from calibrant.results import Result
 from calibrant.store.store import Ref
 from calibrant.targets.table import Target, load_target
+from calibrant.tasks import graphs, publishing, quantization, registering, validation
+from calibrant.tasks.logbook import Logbook
+from calibrant.tasks.run import Run, open_run
+from calibrant.tasks.trail import Trail
 from calibrant.tracking.machine import machine
 from calibrant.validate.metric_table import metric_source
 from calibrant.validate.speed import Timing
@@ -43,13 +43,14 @@ def run_job(job: Job) -> Result:
     """Quantizes each model for each target. A failed gate is raised, so the flow run fails too."""
     with open_run(job) as run:
         try:
-            for_each_model(run, quantize_model)
+            try:
+                for_each_model(run, quantize_model)
+            finally:
+                publishing.summarize(run)
             run.require_passed()
             publishing.write_outputs(run)
         except Exception as error:
             raise run.failure(error) from error
-        finally:
-            publishing.summarize(run)
         return run.result()
 
 
@@ -150,11 +151,13 @@ def validate(trail: Trail, calibrated: Calibrated, target: Target, emitted: Ref,
         runtime=target.runtime,
         metric_source=metric_source(job.gate.metric),
     )
+    rows = calibrated.inputs.splits.gate
+    validation.measure_depth(trail, graph=calibrated.graph, emitted=emitted, plan=calibrated.plan, rows=rows)
     timing = validation.measure_speed(
         trail,
         source=source,
         emitted=emitted,
-        rows=calibrated.inputs.splits.gate,
+        rows=rows,
         runtime=target.runtime,
         options=job.gate.timing,
         min_speedup=job.gate.min_speedup if job.precision == "auto" and target.speed_gated else 0.0,

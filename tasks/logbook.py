@@ -6,9 +6,6 @@ from datetime import UTC, datetime
 from types import TracebackType
 from typing import Any, Self
 
-from calibrant.tasks.publishing import judged_outcome
-from calibrant.tasks.step import as_task
-from calibrant.tasks.trail import Trail
 from prefect.runtime import flow_run
 from prefect.states import State
 
@@ -16,6 +13,9 @@ from calibrant import progress
 from calibrant.errors import CalibrantError, TrackingError, explain, redact
 from calibrant.results import Outcome
 from calibrant.store.runs import RunRecord, save_run
+from calibrant.tasks.publishing import judged_outcome
+from calibrant.tasks.step import as_task
+from calibrant.tasks.trail import Trail
 
 
 class Logbook:

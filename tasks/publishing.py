@@ -1,16 +1,20 @@
 """What a run hands over: its outcomes, the model files, and a summary for Prefect's UI."""
 
 import re
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from calibrant.tasks.run import Run
-from calibrant.tasks.step import as_task
-from calibrant.tasks.trail import Trail
 from prefect.artifacts import create_markdown_artifact
 
 from calibrant.errors import redact
 from calibrant.graph.export import write_model
 from calibrant.graph.memory import MemoryPlan
 from calibrant.results import CheckResult, Outcome
+from calibrant.store.store import Ref, Store, sync
+from calibrant.tasks.run import Run
+from calibrant.tasks.step import as_task
+from calibrant.tasks.trail import Trail
 from calibrant.validate.verdict import Verdict
 
 
@@ -30,6 +34,7 @@ def judged_outcome(trail: Trail, model: str, target: str) -> Outcome:
         metrics=verdict.metrics | peaks,
         checks=tuple(CheckResult(**check.model_dump()) for check in verdict.checks),
         changed_rows=verdict.changed_rows,
+        changed_places=verdict.changed_places,
         advice=verdict.advice,
         notes=tuple(dict.fromkeys((*trail.notes, *verdict.notes))),
         steps=trail.steps,
@@ -41,14 +46,26 @@ def write_outputs(run: Run) -> None:
 
     def write() -> None:
         """Writes each passed model to its file."""
-        for (model, target), outcome in run.outcomes.items():
-            if out := run.job.out_of(model, target):
-                out.parent.mkdir(parents=True, exist_ok=True)
-                write_model(run.store, outcome.step("emit").artifact, out)
-                run.outcomes[model, target] = outcome.model_copy(update={"out": out})
+        outs = {pair: out for pair in run.outcomes if (out := run.job.out_of(*pair))}
+        _write_together(run.store, {out: run.outcomes[pair].step("emit").artifact for pair, out in outs.items()})
+        run.outcomes.update({pair: run.outcomes[pair].model_copy(update={"out": out}) for pair, out in outs.items()})
 
     if run.job.out:
         as_task(write, "write-model", Trail(run))(wait_for=run.published)
+
+
+def _write_together(store: Store, models: dict[Path, Ref]) -> None:
+    """No file is replaced until all are whole. A model's weights take their place before it does."""
+    with ExitStack() as stack:
+        moves = []
+        for out, graph in models.items():
+            out.parent.mkdir(parents=True, exist_ok=True)
+            folder = stack.enter_context(TemporaryDirectory(prefix=".calibrant-", dir=out.parent))
+            files = write_model(store, graph, Path(folder, out.name))
+            moves += [(file, out.with_name(file.name)) for file in reversed(files)]
+        for file, place in moves:
+            file.replace(place)
+            sync(place.parent)
 
 
 def summarize(run: Run) -> None:

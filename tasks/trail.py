@@ -32,7 +32,9 @@ class Trail:
 
     def branch(self, label: str) -> Self:
         """A trail that shares the steps so far, and goes on by itself."""
-        return replace(self, label=", ".join(filter(None, [self.label, label])), done=list(self.done), read=set(self.read))
+        return replace(
+            self, label=", ".join(filter(None, [self.label, label])), done=list(self.done), read=set(self.read)
+        )
 
     def task_run_name(self, name: str) -> str:
         return f"{name} ({self.label})" if self.label else name

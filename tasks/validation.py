@@ -1,9 +1,10 @@
 """Steps of the gate."""
 
 from calibrant.tasks.step import Step
-from calibrant.validate import accuracy, reference, speed, verdict
+from calibrant.validate import accuracy, depth, reference, speed, verdict
 
 reference_outputs = Step("reference", reference.reference_outputs)
 measure_accuracy = Step("accuracy", accuracy.measure_accuracy)
+measure_depth = Step("depth", depth.measure_depth)
 measure_speed = Step("speed", speed.measure_speed, lasting=speed.speed_passed, local=True)
 judge = Step("verdict", verdict.judge)

@@ -14,13 +14,15 @@ def _option(name: str, metavar: str, text: str) -> object:
 
 
 Source = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo/path.onnx, models:/name@alias or JOB.yaml.")
+    str,
+    typer.Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo/path.onnx, models:/name@alias or JOB.yaml."),
 ]
 Data = Annotated[str | None, _option("--data", "CALIB", "Samples to calibrate on: a file, a folder or a quoted glob.")]
 Eval = Annotated[str | None, _option("--eval", "EVAL", "Samples for the gate. Default: a part of --data, held out.")]
 Label = Annotated[str | None, _option("--label", "COLUMN", "The column of labels. Default: the one named label.")]
 Metric = Annotated[
-    str | None, _option("--metric", "NAME", "accuracy, top5, f1, token_accuracy, perplexity, spearman, recall10 or none.")
+    str | None,
+    _option("--metric", "NAME", "accuracy, top5, f1, token_accuracy, perplexity, spearman, recall10 or none."),
 ]
 Targets = Annotated[
     list[str] | None, _option("--target", "NAME", "ort-cpu (the default), openvino or tensorrt. Repeat it for several.")

@@ -11,6 +11,7 @@ from calibrant.config.job import Job
 from calibrant.config.loading import resolve_home
 from calibrant.errors import printable
 from calibrant.results import Outcome, Result
+from calibrant.services.served import served
 
 STYLES = {"PASSED": "bold green", "FAILED": "bold red", "pass": "green", "FAIL": "red", "note": "yellow"}
 MOST_PASSED_CHECKS = 8
@@ -38,8 +39,8 @@ def _lines(outcome: Outcome, job: Job) -> Iterator[tuple[str, str]]:
         return " to ".join(_size(metrics[f"{figure}_{kind}_bytes"]) for kind in ("fp32", "int8"))
 
     yield "size", f"{change('size')} ({metrics['size_ratio']:.2f}x); peak activations {change('peak_activations')}"
-    if outcome.changed_rows:
-        yield "rows", f"changed most: {', '.join(map(str, outcome.changed_rows[:ROWS_SHOWN]))}"
+    if outcome.changed_places:
+        yield "rows", f"changed most: {', '.join(outcome.changed_places[:ROWS_SHOWN])}"
     yield from (("note", note) for note in outcome.notes)
     yield from (("try", advice) for advice in outcome.advice)
     yield "steps", f"{len(outcome.steps) - reused} run, {reused} reused"
@@ -48,8 +49,9 @@ def _lines(outcome: Outcome, job: Job) -> Iterator[tuple[str, str]]:
         yield "model", str(outcome.out or f"not written; give --out FILE, or load {outcome.model_uri} from MLflow")
     if outcome.registration:
         yield "alias", outcome.registration.message
-    hint = "" if outcome.tracking_uri.startswith("http") else f" (`calibrant serve{home}` starts the UI)"
-    yield "run", f"{outcome.run_url}{hint}"
+    is_up = outcome.tracking_uri.startswith("http") or served(job.home)
+    hint = "" if is_up else f" (`calibrant serve{home}` starts the UI)"
+    yield "run", f"{outcome.run_url}{hint}" if outcome.run_url else f"{outcome.mlflow_run_id} in {outcome.tracking_uri}"
 
 
 def _size(count: float) -> str:

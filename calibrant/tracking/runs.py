@@ -71,7 +71,6 @@ def close_run(client: MlflowClient, store: Store, *, outcome: dict[str, Any]) ->
             model_id = log_model(client, store, run_id, made["emit"], model_tags, Path(folder, "model"))
     figures = ended.metrics | {"passed": float(ended.passed), "seconds": sum(step.seconds for step in ended.steps)}
     metrics = [Metric(key, value, now, 0, model_id=model_id) for key, value in figures.items()]
-    metrics += [Metric(key, value, now, step) for key, value, step in contents.trial_curves(store, made)]
     client.log_batch(run_id, metrics=metrics)
     client.set_terminated(run_id, "FINISHED" if ended.passed else "FAILED")
     unfinished.discard(run_id)

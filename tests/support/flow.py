@@ -31,7 +31,9 @@ def tiny_weights(seed=0):
 
 def tiny_model(seed=0):
     model = onnx.parser.parse_model(GRAPH)
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in tiny_weights(seed).items())
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(array, name) for name, array in tiny_weights(seed).items()
+    )
     return model
 
 
