@@ -3,6 +3,8 @@
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import TracebackType
 from typing import Any, Self
 
@@ -16,6 +18,7 @@ from calibrant.store.runs import RunRecord, save_run
 from calibrant.tasks.publishing import judged_outcome
 from calibrant.tasks.step import as_task
 from calibrant.tasks.trail import Trail
+from calibrant.tracking.contents import gather
 
 
 class Logbook:
@@ -82,5 +85,8 @@ class Logbook:
         facts = {"model": outcome.model, "target": target, "status": outcome.status, "steps": outcome.steps}
         record = {"id": outcome.mlflow_run_id, "job": run.job.name, "created": self._created, **facts}
         save_run(run.store, RunRecord.model_validate(record))
-        model_uri = run.tracker.call("calibrant.tracking.runs:close_run", outcome=outcome)
+        with TemporaryDirectory(dir=run.store.scratch) as folder:
+            model_uri = run.tracker.call(
+                "calibrant.tracking.runs:close_run", **gather(run.store, outcome, Path(folder))
+            )
         run.outcomes[self._model, target] = outcome.model_copy(update={"model_uri": model_uri})

@@ -8,7 +8,7 @@ from mlflow.exceptions import MlflowException
 
 from calibrant.errors import InputError
 from calibrant.store.locks import locked
-from calibrant.tracking.location import mlflow_folder, tracking_uri
+from calibrant.tracking.location import database_file, home_database, mlflow_folder, sqlite_uri, tracking_uri
 
 
 def connect(home: Path) -> MlflowClient:
@@ -16,7 +16,18 @@ def connect(home: Path) -> MlflowClient:
     mlflow.set_tracking_uri(tracking_uri(home))
     # A new database gets its tables here, and two runs must not both make them.
     with locked(mlflow_folder(home) / "schema.lock"):
+        if tracking_uri(home) == home_database(home) and not database_file(home).exists():
+            _create_database(database_file(home))
         return MlflowClient()
+
+
+def _create_database(path: Path) -> None:
+    """Under another name until it is whole: SQLite would keep the half of a migration that a kill interrupted."""
+    pending = path.with_name("pending.db")
+    for leftover in path.parent.glob(f"{pending.name}*"):
+        leftover.unlink()
+    MlflowClient(sqlite_uri(pending)).search_experiments()
+    pending.replace(path)
 
 
 def experiment_id(client: MlflowClient, home: Path, name: str) -> str:

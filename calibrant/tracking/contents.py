@@ -1,43 +1,52 @@
-"""What an MLflow run holds besides its metrics. Samples appear by digest and row number, never by content."""
+"""What an MLflow run holds. Samples appear by digest and row number, never by content.
+
+This runs in the flow's process, so that the tracker's does not have to import the engine.
+"""
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Dataset, DatasetInput, InputTag
-
 from calibrant.data.splitting import Splits
 from calibrant.data.stored import StoredRows, get_index
+from calibrant.graph.export import write_model
+from calibrant.graph.signature import signature_of
 from calibrant.report.page import render_report
 from calibrant.results import Outcome
+from calibrant.store.graphs import get_graph
 from calibrant.store.runs import StepUse
 from calibrant.store.store import REF_PATTERN, Ref, Store
 
 DIGESTS = {"load-model": "model", "load-data": "data", "load-eval": "eval", "emit": "int8"}
-CONTEXTS = {"load-data": "calibration", "load-eval": "evaluation"}
-LONGEST_DIGEST = 32
-
-Made = Mapping[str, Ref]
+USES = {"load-data": "calibration", "load-eval": "evaluation"}
 
 
-def digests(made: Made) -> dict[str, str]:
-    """Of the content as it was read, so the same rows have the same digest whatever their file is called."""
-    return {f"calibrant.digest.{name}": Path(made[step]).stem for step, name in DIGESTS.items() if step in made}
+def gather(store: Store, outcome: Outcome, folder: Path) -> dict[str, object]:
+    """Writes a run's files below `folder`, and gives the arguments of `runs.close_run`."""
+    made = {step.name: step.artifact for step in outcome.steps}
+    _write_files(store, outcome, folder / "run")
+    model = None
+    if outcome.passed:
+        file = write_model(store, made["emit"], folder / "model" / "model.onnx")[0]
+        model = {"file": file, "ports": signature_of(get_graph(store, made["emit"])), "artifact": made["emit"]}
+    return {
+        "outcome": outcome,
+        "files": folder / "run",
+        "model": model,
+        # Of the content as it was read, so the same rows have the same digest whatever their file is called.
+        "digests": {name: Path(made[step]).stem for step, name in DIGESTS.items() if step in made},
+        "datasets": [
+            {"name": DIGESTS[step], "path": store.path(ref), "use": USES[step], "rows": len(_row_numbers(store, ref))}
+            for step, ref in made.items()
+            if step in USES
+        ],
+        "curves": [],
+    }
 
 
-def datasets(store: Store, made: Made) -> list[DatasetInput]:
-    def describe(step: str, context: str) -> DatasetInput:
-        source = json.dumps({"uri": str(store.path(made[step]))})
-        profile = json.dumps({"num_rows": len(_row_numbers(store, made[step]))})
-        dataset = Dataset(DIGESTS[step], made[step][:LONGEST_DIGEST], "local", source, profile=profile)
-        return DatasetInput(dataset, [InputTag("mlflow.data.context", context)])
-
-    return [describe(step, context) for step, context in CONTEXTS.items() if step in made]
-
-
-def write_files(store: Store, outcome: Outcome, folder: Path) -> None:
+def _write_files(store: Store, outcome: Outcome, folder: Path) -> None:
     (folder / "steps").mkdir(parents=True)
     listed = []
     for number, step in enumerate(outcome.steps, 1):

@@ -14,9 +14,16 @@ def mlflow_folder(home: Path) -> Path:
     return claim_folder(home.resolve() / "mlflow")
 
 
+def database_file(home: Path) -> Path:
+    return home.resolve() / "mlflow" / "mlflow.db"
+
+
+def sqlite_uri(path: Path) -> str:
+    return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
+
+
 def home_database(home: Path) -> str:
-    path = str(home.resolve() / "mlflow" / "mlflow.db")
-    return "sqlite:///" + path.replace("%", "%25").replace("?", "%3F")
+    return sqlite_uri(database_file(home))
 
 
 def tracking_uri(home: Path) -> str:

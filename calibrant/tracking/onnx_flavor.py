@@ -1,57 +1,66 @@
-"""Logs a stored graph as a model in MLflow's ONNX flavor, without holding its weights in memory."""
+"""Logs a model file in MLflow's ONNX flavor.
 
+`mlflow.onnx.log_model` would hold the weights in memory and write other bytes than those that passed the gate. So the
+flavor's description is written here, beside the file as it is. A test holds it to what MLflow writes.
+"""
+
+import platform
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-import mlflow.onnx
 import numpy as np
-import onnx
+import yaml
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
-from calibrant.graph.export import write_model
-from calibrant.graph.signature import Port, signature_of
-from calibrant.store.graphs import get_graph
-from calibrant.store.store import Ref, Store
+ENVIRONMENTS = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
 
 
-def log_model(
-    client: MlflowClient, store: Store, run_id: str, graph: Ref, tags: Mapping[str, str], folder: Path
-) -> str:
-    """Gives the logged model's id. `folder` is a place for its files that does not exist yet."""
-    experiment = client.get_run(run_id).info.experiment_id
-    logged = client.create_logged_model(experiment, "model", run_id, {**tags, "calibrant.artifact": graph})
-    description = Model(logged.artifact_location, run_id, model_uuid=logged.model_id, model_id=logged.model_id)
-    ports = signature_of(get_graph(store, graph))
-    inputs, outputs = _schema(ports.inputs), _schema(ports.outputs)
-    # The flavor would load and rewrite the weights. So it describes an empty model, which the real file replaces.
-    mlflow.onnx.save_model(
-        onnx.ModelProto(),
-        folder,
-        mlflow_model=description,
+def log_model(client: MlflowClient, run_id: str, file: Path, ports: Mapping[str, Any], tags: dict[str, str]) -> str:
+    """Gives the logged model's id. The file is in a folder of its own, and `ports` is its `Signature` as JSON."""
+    experiment, folder = client.get_run(run_id).info.experiment_id, file.parent
+    logged = client.create_logged_model(experiment, "model", run_id, tags)
+    inputs, outputs = _schema(ports["inputs"]), _schema(ports["outputs"])
+    description = Model(
+        logged.artifact_location,
+        run_id,
         signature=ModelSignature(inputs, outputs) if inputs or outputs else None,
-        pip_requirements=[f"{name}=={version(name)}" for name in ("onnx", "onnxruntime")],
-        onnx_execution_providers=["CPUExecutionProvider"],
-        save_as_external_data=False,
+        model_uuid=logged.model_id,
+        model_id=logged.model_id,
+        model_size_bytes=sum(path.stat().st_size for path in folder.iterdir()),
     )
-    write_model(store, graph, folder / "model.onnx")
-    description.model_size_bytes = sum(path.stat().st_size for path in folder.iterdir())
+    python = platform.python_version()
+    runtime = {"onnx_version": version("onnx"), "providers": ["CPUExecutionProvider"], "onnx_session_options": None}
+    description.add_flavor("onnx", data=file.name, code=None, **runtime)
+    loading = {"loader_module": "mlflow.onnx", "python_version": python, "env": ENVIRONMENTS}
+    description.add_flavor("python_function", data=file.name, **loading)
     description.save(folder / "MLmodel")
+    _write_environments(folder, python)
     client.log_model_artifacts(logged.model_id, str(folder))
     client.finalize_logged_model(logged.model_id, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
     return str(logged.model_id)
 
 
-def _schema(ports: tuple[Port, ...]) -> Schema | None:
+def _write_environments(folder: Path, python: str) -> None:
+    packages = [f"{name}=={version(name)}" for name in ("mlflow", "onnx", "onnxruntime")]
+    conda = {"channels": ["conda-forge"], "dependencies": [f"python={python}", "pip", {"pip": packages}]}
+    virtual = {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}
+    (folder / "requirements.txt").write_text("\n".join(packages))
+    (folder / ENVIRONMENTS["conda"]).write_text(yaml.safe_dump(conda | {"name": "mlflow-env"}))
+    (folder / ENVIRONMENTS["virtualenv"]).write_text(yaml.safe_dump(virtual))
+
+
+def _schema(ports: list[dict[str, Any]]) -> Schema | None:
     """MLflow can describe only tensors of a known rank."""
     specs = []
     for port in ports:
-        if port.shape is None:
+        if port["shape"] is None:
             return None
-        shape = tuple(size if isinstance(size, int) else -1 for size in port.shape)
-        specs.append(TensorSpec(np.dtype(str if port.dtype == "object" else port.dtype), shape, port.name))
+        shape = tuple(size if isinstance(size, int) else -1 for size in port["shape"])
+        specs.append(TensorSpec(np.dtype(str if port["dtype"] == "object" else port["dtype"]), shape, port["name"]))
     return Schema(specs) if specs else None

@@ -6,19 +6,16 @@ import socket
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
 import yaml
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
 from calibrant.errors import redact
-from calibrant.results import Outcome
 from calibrant.store.steps import engine_versions
 from calibrant.store.store import Store
-from calibrant.tracking import contents
 from calibrant.tracking.client import experiment_id
 from calibrant.tracking.location import run_url
 from calibrant.tracking.machine import cpu_features, cpu_name
@@ -26,6 +23,7 @@ from calibrant.tracking.onnx_flavor import log_model
 from calibrant.tracking.stale import close_stale_runs
 
 LONGEST_VALUE = 5000
+LONGEST_DIGEST = 32
 
 unfinished: set[str] = set()
 
@@ -54,27 +52,40 @@ def open_run(
     return {"mlflow_run_id": run_id, "run_url": run_url(store.home, experiment, run_id)}
 
 
-def close_run(client: MlflowClient, store: Store, *, outcome: dict[str, Any]) -> str | None:
-    """Logs what the run made. Gives the logged model's URI if it passed."""
-    ended = Outcome.model_validate(outcome)
-    run_id, model_id, now = str(ended.mlflow_run_id), None, int(time.time() * 1000)
-    made = {step.name: step.artifact for step in ended.steps}
-    tags = {"calibrant.status": ended.status, "calibrant.error": ended.error, **contents.digests(made)}
-    client.log_batch(run_id, tags=[RunTag(key, _text(value)) for key, value in tags.items() if value])
-    if datasets := contents.datasets(store, made):
-        client.log_inputs(run_id, datasets)
-    with TemporaryDirectory(dir=store.scratch) as folder:
-        contents.write_files(store, ended, Path(folder, "run"))
-        client.log_artifacts(run_id, str(Path(folder, "run")))
-        if ended.passed:
-            model_tags = {"calibrant.target": ended.target}
-            model_id = log_model(client, store, run_id, made["emit"], model_tags, Path(folder, "model"))
-    figures = ended.metrics | {"passed": float(ended.passed), "seconds": sum(step.seconds for step in ended.steps)}
+def close_run(
+    client: MlflowClient,
+    store: Store,
+    *,
+    outcome: dict[str, Any],
+    files: str,
+    model: dict[str, Any] | None,
+    digests: dict[str, str],
+    datasets: list[dict[str, Any]],
+    curves: list[tuple[str, float, int]],
+) -> str | None:
+    """Logs what `contents.gather` gave. Gives the URI of the logged model, if there is one."""
+    run_id, model_id, now = outcome["mlflow_run_id"], None, int(time.time() * 1000)
+    tags = {"status": outcome["status"], "error": outcome["error"]} | {f"digest.{k}": v for k, v in digests.items()}
+    client.log_batch(run_id, tags=[RunTag(f"calibrant.{key}", _text(value)) for key, value in tags.items() if value])
+    if datasets:
+        client.log_inputs(run_id, [_dataset(**each) for each in datasets])
+    client.log_artifacts(run_id, files)
+    if model:
+        model_tags = {"calibrant.target": outcome["target"], "calibrant.artifact": model["artifact"]}
+        model_id = log_model(client, run_id, Path(model["file"]), model["ports"], model_tags)
+    passed, seconds = outcome["status"] == "passed", sum(step["seconds"] for step in outcome["steps"])
+    figures = outcome["metrics"] | {"passed": float(passed), "seconds": seconds}
     metrics = [Metric(key, value, now, 0, model_id=model_id) for key, value in figures.items()]
-    client.log_batch(run_id, metrics=metrics)
-    client.set_terminated(run_id, "FINISHED" if ended.passed else "FAILED")
+    client.log_batch(run_id, metrics=metrics + [Metric(key, value, now, step) for key, value, step in curves])
+    client.set_terminated(run_id, "FINISHED" if passed else "FAILED")
     unfinished.discard(run_id)
     return model_id and f"models:/{model_id}"
+
+
+def _dataset(name: str, path: str, use: str, rows: int) -> DatasetInput:
+    source, profile = json.dumps({"uri": path}), json.dumps({"num_rows": rows})
+    dataset = Dataset(name, Path(path).stem[:LONGEST_DIGEST], "local", source, profile=profile)
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", use)])
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

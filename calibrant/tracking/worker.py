@@ -13,6 +13,7 @@ from pydantic_core import to_json
 
 from calibrant.errors import exit_code_of, explain
 from calibrant.store.claims import ClaimingStore
+from calibrant.tracking.location import home_database, tracking_uri
 
 # By MLflow's defaults, a server that is down is tried for four minutes.
 PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1"}
@@ -25,9 +26,13 @@ def main(home: Path) -> None:
     gc.disable()
     from calibrant.tracking import client, runs
 
+    connect, store = cache(partial(client.connect, home)), ClaimingStore(home)
+    # The home's own database is opened while the parent is still starting. A failure comes again with a request.
+    if tracking_uri(home) == home_database(home):
+        with suppress(Exception):
+            connect()
     gc.freeze()
     gc.enable()
-    connect, store = cache(partial(client.connect, home)), ClaimingStore(home)
     for line in sys.stdin.buffer:
         try:
             function, arguments = json.loads(line)
