@@ -25,7 +25,7 @@ def write_model(store: Store, ref: Ref, out: Path) -> list[Path]:
     files = _layout(store, ref, out.name)
     out.parent.mkdir(parents=True, exist_ok=True)
     for name, pieces in files.items():
-        _write(out.with_name(name), pieces)
+        write_file(out.with_name(name), pieces)
     return [out.with_name(name) for name in reversed(files)]
 
 
@@ -73,7 +73,7 @@ def _drop_notes(messages: Iterable[Any]) -> None:
                 del message.metadata_props[index]
 
 
-def _write(path: Path, pieces: list[Piece]) -> None:
+def write_file(path: Path, pieces: list[Piece]) -> None:
     pending = path.with_name(f".calibrant-{uuid.uuid4().hex}.part")
     try:
         with pending.open("xb") as file:

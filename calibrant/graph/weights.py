@@ -79,7 +79,7 @@ def import_weights(store: Store, model: onnx.ModelProto, path: Path) -> None:
         initializers += graph.initializer
     stored = {id(tensor) for tensor in initializers}
     for tensor in external_tensors(model):
-        content = _map(tensor, files)
+        content = mapped_content(tensor, files)
         if id(tensor) in stored and len(content) >= INLINE_BYTES:
             point_at(tensor, store.put_bytes(content, ".bin", "weights/"), 0, len(content))
         else:
@@ -109,7 +109,7 @@ def _lift_large_constants(graph: onnx.GraphProto) -> None:
         del graph.node[index]
 
 
-def _map(tensor: onnx.TensorProto, files: dict[str, Path]) -> memoryview:
+def mapped_content(tensor: onnx.TensorProto, files: dict[str, Path]) -> memoryview:
     entries = external_entries(tensor)
     file, offset = files[entries.get("location", "")], int(entries.get("offset", 0))
     length = -(-prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth // 8)
