@@ -4,97 +4,91 @@ import asyncio
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime
+from dataclasses import dataclass, field
 from uuid import UUID
 
 import httpx
 from prefect.client.orchestration import PrefectClient, get_client
-from prefect.client.schemas.actions import GlobalConcurrencyLimitUpdate
-from prefect.client.schemas.filters import FlowFilter, FlowRunFilter
-from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
-from prefect.states import Crashed
 
-from calibrant.errors import CalibrantError
-from calibrant.flows.timetable import GC_FLOW, JOB_FLOW
+from calibrant.flows import upkeep
 from calibrant.services.children import Child
 from calibrant.services.prefect_server import reaching_prefect
 from calibrant.store.claims import ClaimingStore
 
 POLL_SECONDS = 2
 UPKEEP_SECONDS = 5
-STARTED = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
 
 
-async def run_schedules(
-    deployments: list[RunnerDeployment],
-    children: list[Child],
-    store: ClaimingStore | None,
-    when_ready: Callable[[], None],
-) -> None:
-    """Runs until it is stopped or a child dies. `store` is given when the Prefect server is the home's own."""
-    runner = Runner("calibrant", query_seconds=POLL_SECONDS, prefetch_seconds=0, limit=len(deployments) + 1)
-    async with get_client() as client:
-        with reaching_prefect():
-            for child in children:
-                await asyncio.to_thread(child.wait_until_ready)
-            ids = [await runner.aadd_deployment(deployment) for deployment in deployments]
-            if store:
-                await _recover(client, ids)
-        when_ready()
-        # The runner takes SIGTERM, and ends its runs before it returns.
-        signal.signal(signal.SIGINT, runner.handle_sigterm)
+class _Runner(Runner):
+    def handle_sigterm(self, *args: object, **kwargs: object) -> None:
+        """The runner takes SIGTERM for itself. Both signals must end `serve` the same way."""
+        signal.raise_signal(signal.SIGINT)
+
+
+@dataclass(frozen=True)
+class Schedules:
+    deployments: list[RunnerDeployment]
+    children: list[Child]
+    store: ClaimingStore | None
+    """Given when the Prefect server is the home's own."""
+    tell: Callable[[str], object]
+    _stop: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def run(self, when_ready: Callable[[], None]) -> None:
+        """Runs until it is stopped or a child dies."""
+        async with get_client() as client:
+            with reaching_prefect():
+                for child in self.children:
+                    await asyncio.to_thread(child.wait_until_ready)
+                runner, ids = await self._new_runner()
+                if self.store:
+                    await upkeep.recover(client, ids)
+                await upkeep.drop_backlog(client, ids)
+                asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._stop.set)
+                signal.signal(signal.SIGTERM, runner.handle_sigterm)
+                when_ready()
+                await self._attend(client, runner, ids)
+                # Prefect's runner gives up on a server that is away for a minute.
+                while not self._stop.is_set():
+                    self.tell("Lost the Prefect server. Waiting for it.")
+                    while await self._pause() and await client.api_healthcheck():
+                        pass
+                    if self._stop.is_set():
+                        return
+                    self.tell("The Prefect server is back.")
+                    await self._attend(client, *await self._new_runner())
+                for deployment in ids:
+                    await client.pause_deployment(deployment)
+
+    async def _new_runner(self) -> tuple[Runner, list[UUID]]:
+        limit = len(self.deployments) + 1
+        runner = _Runner("calibrant", POLL_SECONDS, prefetch_seconds=0, limit=limit, pause_on_shutdown=False)
+        return runner, [await runner.aadd_deployment(deployment) for deployment in self.deployments]
+
+    async def _attend(self, client: PrefectClient, runner: Runner, ids: list[UUID]) -> None:
+        """Until told to stop, or until the runner gives up. Either way its runs have ended by then."""
         running = asyncio.create_task(runner.start(webserver=False))
         try:
-            while (await asyncio.wait([running], timeout=UPKEEP_SECONDS))[1]:
-                for child in children:
-                    child.check()
-                # An outage is the runner's to report, and the next round makes up for this one.
+            while await self._pause() and not running.done():
+                # The next round makes up for one that an outage spoils.
                 with suppress(httpx.HTTPError, ObjectNotFound):
-                    await _drop_backlog(client, ids)
-                    if store:
-                        await _close_killed_commands(client, store)
-        except CalibrantError:
-            running.cancel()
-            await asyncio.wait([running])
-            raise
-        running.result()
+                    await upkeep.drop_backlog(client, ids)
+                    if self.store:
+                        await upkeep.close_killed_commands(client, self.store)
+        finally:
+            if runner.started:
+                await runner.astop()
+            else:
+                running.cancel()
+            await asyncio.gather(running, return_exceptions=True)
 
-
-async def _recover(client: PrefectClient, deployments: list[UUID]) -> None:
-    """Runs die with the `serve` that started them. The server kept their slots, but forgot when those expire."""
-    await _crash(client, [JOB_FLOW, GC_FLOW], {"state": STARTED})
-    for deployment in deployments:
-        if limit := (await client.read_deployment(deployment)).global_concurrency_limit:
-            await client.update_global_concurrency_limit(limit.name, GlobalConcurrencyLimitUpdate(active_slots=0))
-
-
-async def _close_killed_commands(client: PrefectClient, store: ClaimingStore) -> None:
-    """A run holds its lease from before its flow starts, so one that is older than every lease is dead."""
-    oldest = datetime.fromtimestamp(store.busy_since() - 1, UTC)
-    await _crash(client, [QUANTIZE_FLOW], {"state": STARTED, "expected_start_time": {"before_": oldest}})
-
-
-async def _crash(client: PrefectClient, flows: list[str], conditions: dict[str, object]) -> None:
-    for run in await client.read_flow_runs(
-        flow_filter=FlowFilter.model_validate({"name": {"any_": flows}}),
-        flow_run_filter=FlowRunFilter.model_validate(conditions),
-    ):
-        await client.set_flow_run_state(run.id, Crashed(message="Its process was killed."), force=True)
-
-
-async def _drop_backlog(client: PrefectClient, deployments: list[UUID]) -> None:
-    """Of the scheduled runs that a long run or a pause has made late, one is enough: all would read the same data."""
-    for deployment in deployments:
-        overdue = {
-            "deployment_id": {"any_": [deployment]},
-            "state": {"type": {"any_": ["SCHEDULED"]}},
-            "expected_start_time": {"before_": datetime.now(UTC)},
-        }
-        runs = await client.read_flow_runs(
-            flow_run_filter=FlowRunFilter.model_validate(overdue), sort=FlowRunSort.EXPECTED_START_TIME_ASC
-        )
-        for run in [run for run in runs if run.auto_scheduled][1:]:
-            await client.delete_flow_run(run.id)
+    async def _pause(self) -> bool:
+        """Waits for the next round, and tells whether there is one."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stop.wait(), UPKEEP_SECONDS)
+        for child in self.children:
+            child.check()
+        return not self._stop.is_set()

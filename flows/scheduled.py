@@ -1,22 +1,27 @@
 """The flows that `calibrant serve` deploys. They import the engine only once they run."""
 
 import hashlib
+import logging
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from calibrant.flows.timetable import GC_FLOW, JOB_FLOW, load_scheduled_job
-from calibrant.flows.triggering import FAILURES, UNCHANGED
-from calibrant.tasks.run import Run, open_run
 from prefect import flow
+from prefect.exceptions import FailedRun
+from prefect.runtime import deployment
 from prefect.states import Completed, Failed, State
 
 from calibrant.config.operations import RetentionOptions
 from calibrant.errors import GateError, InputError, exit_code_of, explain
+from calibrant.flows.timetable import GC_FLOW, JOB_FLOW, load_scheduled_job
+from calibrant.flows.triggering import FAILURES, UNCHANGED
 from calibrant.results import Result
 from calibrant.services.served import end_with_serve
 from calibrant.store.steps import step_key
+from calibrant.tasks.run import Run, open_run
 from calibrant.tracking.retention import sweep_home
 
 MEMORY = "calibrant.tracking.scheduled_runs"
@@ -25,23 +30,36 @@ MEMORY = "calibrant.tracking.scheduled_runs"
 @flow(name=JOB_FLOW, persist_result=False)
 def job_flow(job_file: str, home: str, force: bool = False) -> State[Any]:
     """Reads the job, its model and its data afresh. If any has changed: quantizes, registers and perhaps promotes."""
-    end_with_serve()
-    try:
+
+    def work() -> State[Any]:
         with open_run(load_scheduled_job(Path(job_file), Path(home))) as run:
             return _run_if_changed(run, force=force)
-    except Exception as error:
-        return _failed(error)
+
+    return _unattended(work)
 
 
 @flow(name=GC_FLOW, persist_result=False)
 def gc_flow(home: str, keep_days: float, keep_runs: int) -> State[Any]:
     """Removes the artifacts that no kept run, registered model or running flow needs."""
+    retention = RetentionOptions(keep_days=keep_days, keep_runs=keep_runs)
+    return _unattended(lambda: Completed(message=sweep_home(Path(home), retention).summary))
+
+
+def _unattended(work: Callable[[], State[Any]]) -> State[Any]:
+    """Gives a state in place of an exception, whose traceback Prefect would log with any credentials in it."""
     end_with_serve()
+    logging.getLogger("prefect.flow_runs").addFilter(_is_news)
     try:
-        sweep = sweep_home(Path(home), RetentionOptions(keep_days=keep_days, keep_runs=keep_runs))
+        state = work()
     except Exception as error:
-        return _failed(error)
-    return Completed(message=sweep.summary)
+        state = Failed(name=FAILURES.get(exit_code_of(error), "Failed"), message=explain(error))
+    print(f"{datetime.now():%F %T} {deployment.name}: {state.name}. {state.message}", flush=True)
+    return state
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Prefect's engine raises a failed state again, and logs that as a fault of its own."""
+    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))
 
 
 def _run_if_changed(run: Run, *, force: bool) -> State[Any]:
@@ -77,9 +95,8 @@ def _run_if_changed(run: Run, *, force: bool) -> State[Any]:
 def _inputs_digest(run: Run) -> str | None:
     """Of all that decides the result. None for bad input, which the flow then meets again and logs."""
     from calibrant.flows.inputs import read_inputs
-    from calibrant.tasks.trail import Trail
-
     from calibrant.targets.table import load_target
+    from calibrant.tasks.trail import Trail
     from calibrant.validate.metric_table import metric_source
 
     job = run.job
@@ -104,8 +121,3 @@ def _is_delivered(run: Run) -> bool:
             if not champion or (out and not out.exists()):
                 return False
     return True
-
-
-def _failed(error: Exception) -> State[Any]:
-    """A state in place of the exception, whose traceback Prefect would log with any credentials in it."""
-    return Failed(name=FAILURES.get(exit_code_of(error), "Failed"), message=explain(error))

@@ -17,6 +17,8 @@ from calibrant.store.claims import ClaimingStore
 from calibrant.tracking.location import tracking_uri
 
 Tell = Callable[[str], object]
+# Each run prints one line as it ends. Its full log is in Prefect's UI.
+QUIET = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
 
 
 def serve(timetable: Timetable, prefect_port: int | None, mlflow_port: int | None, tell: Tell) -> None:
@@ -30,20 +32,22 @@ def serve(timetable: Timetable, prefect_port: int | None, mlflow_port: int | Non
             prefect = stack.enter_context(prefect_server(home, port, full=True))
         if not os.environ.get("MLFLOW_TRACKING_URI"):
             mlflow = stack.enter_context(mlflow_server(home, usual_port(5000) if mlflow_port is None else mlflow_port))
-        stack.enter_context(environment_with({NOTICE_VARIABLE: str(notice_file(home))}))
+        stack.enter_context(environment_with(QUIET | {NOTICE_VARIABLE: str(notice_file(home))}))
         if prefect:
             stack.enter_context(connected(home, prefect.url))
 
         from calibrant.flows.deployments import deployments_of
-        from calibrant.flows.runner import run_schedules
+        from calibrant.flows.runner import Schedules
 
         def when_ready() -> None:
-            names = [deployment_name(job.name) for job in timetable.jobs.values()] + [GC_NAME] * bool(timetable.collection)
+            names = [deployment_name(job.name) for job in timetable.jobs.values()] + [GC_NAME] * bool(
+                timetable.collection
+            )
             announce(Served(prefect and prefect.url, mlflow and mlflow.url, names))
             tell(_greeting(home, names, prefect, mlflow))
 
         children = [child for child in (prefect, mlflow) if child]
-        asyncio.run(run_schedules(deployments_of(timetable), children, store if prefect else None, when_ready))
+        asyncio.run(Schedules(deployments_of(timetable), children, store if prefect else None, tell).run(when_ready))
 
 
 def deploy(timetable: Timetable, work_pool: str, tell: Tell) -> None:

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
@@ -16,6 +17,7 @@ from calibrant.store.store import claim_folder
 
 # Tells the runs that `serve` starts which file it holds.
 NOTICE_VARIABLE = "CALIBRANT_SERVE_NOTICE"
+GRACE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ def end_with_serve() -> None:
 
     def watch(notice: Path) -> None:
         with locked(notice, shared=True):
+            # The first lets the run tell a Prefect server that is still up.
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(GRACE_SECONDS)
             os.kill(os.getpid(), signal.SIGKILL)
 
     if notice := os.environ.get(NOTICE_VARIABLE):
