@@ -13,6 +13,8 @@ ROWS_SHOWN = 5
 SHARP_NATS = 0.25
 # Below this, a KL divergence is the rounding of float32.
 LEAST_SHARPNESS = 1e-5
+# Likewise where a smaller share of elements than this is not 0, as in the mask of a small object.
+DENSE_SHARE = 0.02
 
 
 class Check(Record):
@@ -42,8 +44,10 @@ def fidelity_checks(deviation: Deviation, options: GateOptions) -> Iterator[tupl
         why = ", as FP32's scores are nearly flat" if allowed < options.max_kl else ""
         yield check("kl", deviation.kl, allowed, f"KL divergence {deviation.kl:.3g} nats (at most {allowed:.3g}{why})")
     elif deviation.kind == "exact":
-        message = f"{deviation.agreement:.2%} of elements agree (at least {options.min_agreement:.2%})"
-        yield check("agreement", 1 - deviation.agreement, 1 - options.min_agreement, message)
+        density = min(1, deviation.sharpness / DENSE_SHARE) or 1
+        allowed, why = (1 - options.min_agreement) * density, ", as FP32's are nearly all 0" * (density < 1)
+        message = f"{100 * deviation.agreement:.5g}% of elements agree (at least {100 * (1 - allowed):.5g}%{why})"
+        yield check("agreement", 1 - deviation.agreement, allowed, message)
     else:
         for name, noise, floor, where in (
             ("sqnr", deviation.noise, options.min_sqnr_db, ""),

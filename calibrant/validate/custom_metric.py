@@ -34,7 +34,8 @@ class CustomMetric(Metric):
 
     def observe(self, outputs: Outputs, batch: Batch) -> list[Any]:
         columns = (layout.plain_rows_of(output, batch) for layout, output in zip(self.layouts, outputs, strict=True))
-        return list(zip(*columns, strict=True))
+        # Copies, as a view would keep its batch's file open.
+        return [[share.copy() for share in row] for row in zip(*columns, strict=True)]
 
     def result(self) -> MetricResult:
         names, rows = [layout.name for layout in self.layouts], len(self.observed[0])

@@ -25,7 +25,7 @@ def exact_sums(expected: NDArray[Any], actual: NDArray[Any]) -> Sums:
     if actual.dtype.kind == "f":
         same |= np.isnan(expected) & np.isnan(actual)
         sums[0, NOT_FINITE] = np.count_nonzero(_newly_not_finite(expected, actual))
-    sums[0, [COUNT, AGREEING]] = expected.size, np.count_nonzero(same)
+    sums[0, [COUNT, AGREEING, SHARPNESS]] = expected.size, np.count_nonzero(same), np.count_nonzero(expected)
     return sums
 
 

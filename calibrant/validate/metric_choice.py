@@ -53,6 +53,8 @@ def choose_metric(
     # An embedding that the model pools itself is the one that its users read.
     output = min(fitting, key=lambda seen: (seen.name != "sentence_embedding", seen.name == "pooler_output"))
     _check_labels(name, output, labels)
+    if name.startswith("top") and not options.is_custom and int(name[3:]) >= _classes(output):
+        raise InputError(f"The metric {name} needs scores of more than {name[3:]} classes. Use accuracy.")
     if name == "perplexity" and dataset.token_ids is None:
         raise InputError("The metric perplexity needs an input of token ids, such as input_ids. Choose another.")
     if name == "spearman" and _classes(output) > 1 and not dataset.paired:

@@ -92,7 +92,7 @@ def _row_axis(one: NDArray[Any], many: NDArray[Any], width: int) -> int | None:
 
 
 def _vocabulary(model: ir.Model) -> int:
-    """The rows of the longest embedding table, or 0. A short one, as of positions, may match a hidden size by chance."""
+    """The rows of the longest embedding table, or 0. A short one, as of positions, may equal a hidden size."""
     tables = (tensor_of(node.inputs[0]) for node in walk(model.graph) if is_op(node, "Gather"))
     shapes = [table.shape.numpy() for table in tables if table is not None and table.dtype.is_floating_point()]
     widest = max((shape[1] for shape in shapes if len(shape) == 2), default=0)

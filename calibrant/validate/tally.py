@@ -28,7 +28,7 @@ class Deviation(Record):
     cosine: float
     kl: float
     sharpness: float
-    """The KL divergence of a model that gives every class the same score."""
+    """The error of a model that answers nothing: the KL divergence of equal scores, or the share that is not 0."""
     agreement: float
     """Of top classes for class scores; of elements for exact outputs."""
     not_finite_rows: tuple[int, ...]

@@ -102,6 +102,14 @@ def test_integers_need_99_percent(store):
     assert trial.failures(lambda y, feeds: y + (is_row(feeds, 0) | is_row(feeds, 1))[:, 0]) == {"agreement"}
 
 
+def test_an_empty_mask_cannot_pass_for_that_of_a_small_object(store):
+    text = "g (float[N,500] x) => (bool[N,500] y) { y = Greater(x, high) }"
+    trial = Trial(store, text, {"x": normal(40, 500)}, {"high": np.float32([2.7])})
+    assert trial.fidelity(lambda y, _: y & False).deviations[0].agreement > 0.99
+    assert trial.failures(lambda y, _: y & False) == {"agreement"}
+    assert trial.failures(lambda _, feeds: feeds["x"] > 2.72) == set()
+
+
 @pytest.mark.parametrize(
     ("tail", "shape", "scores"),
     [
@@ -201,3 +209,55 @@ def test_the_rows_that_changed_most_come_first(store):
     trial = Trial(store, VALUES.replace("Identity(x)", "Min(x, top)"), {"x": X}, {"top": np.float32([9])})
     clipped = np.square(np.maximum(X - 1, 0)).sum(1)
     assert trial.accuracy(top=np.float32([1])).changed_rows == tuple(np.argsort(-clipped)[:5])
+
+
+@pytest.mark.parametrize("text", [LOGITS, VALUES.replace("Identity", "Softmax")])
+def test_flat_scores_cannot_pass_a_model_that_answers_nothing(store, text):
+    trial = Trial(store, text, {"x": 0.1 * X})
+
+    def blank(y, _):
+        return np.full_like(y, 1 / 8)
+
+    assert trial.fidelity(blank).deviations[0].kl < trial.options.max_kl
+    assert trial.failures(blank) == {"kl"}
+    assert trial.failures(lambda y, _: 0.95 * y + 0.05 / 8) == set()
+
+
+def test_a_language_models_offset_cannot_hide_its_errors(store):
+    text = """g (int64[N,S] input_ids, int64[N,S] attention_mask) => (float[N,S,30] y) {
+        e = Gather(t, input_ids) p = MatMul(e, head) y = Add(p, offset) }"""
+    trial = Trial(store, text, sentences(), {"t": normal(30, 6), "head": normal(6, 30), "offset": np.float32([-100])})
+    assert trial.failures(lambda y, _: y[..., ::-1]) == {"kl"}
+    assert trial.failures(lambda y, _: y + 50) == set()
+
+
+def test_a_vocabulary_of_logits_is_compared_in_pieces(store):
+    logits = 3 * normal(16, 7, 40_000) - 80
+    trial = Trial(store, LOGITS.replace("8", "7,40000"), {"x": logits}, outputs={"batch_size": 3})
+    (found,) = trial.fidelity(lambda y, _: y + 0.2 * np.sin(9 * y)).deviations
+    want, got = (log_softmax(side.astype(float), 2) for side in (logits, logits + 0.2 * np.sin(9 * logits)))
+    assert found.kl == pytest.approx((np.exp(want) * (want - got)).sum(2).mean(), 1e-3)
+    assert found.noise == pytest.approx((want - got).var(2).sum() / want.var(2).sum(), 1e-3)
+    assert found.sharpness == pytest.approx(np.log(40_000) + (np.exp(want) * want).sum(2).mean(), 1e-3)
+
+
+def test_a_good_output_cannot_hide_a_bad_one(store):
+    text = "g (float[N,8] x) => (float[N,8] small, float[N,8] large) { small = Sigmoid(x) large = Mul(x, side) }"
+    trial = Trial(store, text, {"x": X}, {"side": np.float32([1e6])})
+    assert trial.failures(lambda y, _: 0 * y) == {"sqnr", "worst_rows"}
+
+
+def test_noise_where_fp32_gives_only_zeros_fails(store):
+    trial = Trial(store, VALUES.replace("Identity", "Relu"), {"x": -np.abs(X)})
+    assert trial.fidelity().strain == 0
+    assert "sqnr" in trial.failures(lambda y, _: y + 1e-3)
+
+
+@pytest.mark.parametrize("text", [VALUES, LOGITS])
+def test_answers_to_other_rows_fail(store, text):
+    assert Trial(store, text, {"x": X}).fidelity(lambda y, _: np.roll(y, 1, 0)).strain > 10
+
+
+def test_a_model_that_is_wrong_only_on_padded_rows_fails(store):
+    trial = Trial(store, TOKENS.format("hidden"), sentences(), {"t": normal(30, 6)})
+    assert trial.fidelity(lambda y, feeds: y * feeds["attention_mask"].all(1)[:, None, None]).strain > 10

@@ -62,6 +62,11 @@ def test_equal_scores_are_not_a_top_k_hit(store):
     assert classifier(store, metric="top3").accuracy(w=0 * W).metric.other == 0
 
 
+def test_top_k_of_k_classes_is_refused(store):
+    with pytest.raises(InputError, match="more than 5 classes"):
+        classifier(store, metric="top5")
+
+
 def test_binary_f1_of_one_logit(store):
     labels = (X[:, 0] > 0).astype(int)
     result = Trial(store, DENSE, {"x": X, "label": labels}, {"w": W[:, :1]}, metric="f1").accuracy().metric
