@@ -26,12 +26,11 @@ class Evidence:
         self.token_axes: set[int] | None = None
         self.unit_sum_axes: set[int] | None = None
 
-    def add(self, output: NDArray[Any], batch: Batch, width: int) -> None:
-        """`width` is the number of rows fed, filler included."""
+    def add(self, output: NDArray[Any], batch: Batch) -> None:
         self.is_float = output.dtype.kind == "f"
         fed = tuple(feed.shape for feed in batch.feeds.values())
         self.shapes.setdefault(fed, set()).add(output.shape)
-        if self.row_axis is not None and output.shape[self.row_axis : self.row_axis + 1] != (width,):
+        if self.row_axis is not None and output.shape[self.row_axis : self.row_axis + 1] != (batch.fed_rows,):
             self.row_axis = None
         if batch.mask is not None:
             fitting = {axis for axis, size in enumerate(output.shape) if size == batch.mask.shape[1]}

@@ -20,7 +20,7 @@ from calibrant.store.store import Ref, Store
 from calibrant.validate.kinds import Evidence
 from calibrant.validate.layout import Layout
 from calibrant.validate.metric_choice import MetricChoice, choose_metric
-from calibrant.validate.source_model import SourceModel, width_of
+from calibrant.validate.source_model import SourceModel
 
 MIN_ROWS = 16
 BATCH_BYTES = 32 << 20
@@ -98,7 +98,7 @@ def reference_outputs(store: Store, *, source: Ref, rows: Ref, outputs: OutputOp
                 if batch.labels is not None:
                     labels.append(batch.labels)
                 for seen, (output, part_numbers) in zip(evidence, model.run(batch), strict=True):
-                    seen.add(output, batch, width_of(batch, dataset))
+                    seen.add(output, batch)
                     for array in (output, part_numbers):
                         file.write(bytes(-file.tell() % ALIGNMENT))
                         np.save(file, array, allow_pickle=False)

@@ -53,14 +53,14 @@ class SourceModel:
         """Each output's row axis, and the bytes of output for one row."""
         batch = dataset.typical_batch(1)
         outputs = self._run_rows(batch.feeds, batch)[: len(self._tails)]
-        width = width_of(batch, dataset)
+        width = batch.fed_rows
         row_bytes = max(1, sum(output.nbytes for output in outputs) // width)
         if not dataset.batched:
             return [0 if output.shape[:1] == (1,) else None for output in outputs], row_bytes
         wider = outputs
-        if width_of(dataset.typical_batch(PROBE_ROWS), dataset) != width:
+        if (several := dataset.typical_batch(PROBE_ROWS)).fed_rows != width:
             # The same row again, so that no other axis changes. Inputs that all rows share stay as they are.
-            shapes = {name: feed.shape[:1] for name, feed in dataset.typical_batch(PROBE_ROWS).feeds.items()}
+            shapes = {name: feed.shape[:1] for name, feed in several.feeds.items()}
             feeds = {name: np.resize(feed, shapes[name] + feed.shape[1:]) for name, feed in batch.feeds.items()}
             wider = self._run_rows(feeds, batch)
             width = PROBE_ROWS
@@ -76,11 +76,6 @@ class SourceModel:
                 "Check that the data is prepared as the model expects. "
                 "If it takes only one row at a time, set reading.batched=false."
             ) from error
-
-
-def width_of(batch: Batch, dataset: Dataset) -> int:
-    """The number of rows fed, filler included."""
-    return max(map(len, batch.feeds.values())) if dataset.batched else 1
 
 
 def _row_axis(one: NDArray[Any], many: NDArray[Any], width: int) -> int | None:
