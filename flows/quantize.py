@@ -138,7 +138,7 @@ def quantize(trail: Trail, calibrated: Calibrated, target: Target) -> tuple[Ref,
     )
     emitted = quantization.emit(trail, graph=graph, plan=plan, fit=fit, choice=choice, target=target)
     return emitted, quantization.measure_coverage(
-        trail, emitted=emitted, graph=graph, plan=plan, choice=choice, statistics=statistics, target=target
+        trail, emitted=emitted, plan=plan, choice=choice, statistics=statistics, target=target
     )
 
 

@@ -1,5 +1,7 @@
 """The plan: the layers that can be quantized, the variables to observe, and which of them share a scale."""
 
+import math
+from collections.abc import Mapping
 from typing import Literal
 
 from calibrant.store.documents import Document, Record
@@ -54,6 +56,7 @@ class Layer(Record):
     groups: int = 1
     window: Window | None = None
     clamp: Clamp | None = None
+    has_bias: bool = True
     reads: int | None = None
     """The variable that an integer kernel reads."""
     writes: int | None = None
@@ -72,6 +75,9 @@ class Variable(Record):
     """1 where channels cannot be told apart, as across a Reshape."""
     matters: Clamp | None = None
     """Outside this range, the value's only reader gives the same result."""
+    free_factors: bool = False
+    free_shifts: bool = False
+    """Whether they fold into the value's producer, and so cost nothing at run time."""
 
 
 class Link(Record):
@@ -82,6 +88,8 @@ class Link(Record):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     clamp: Clamp | None = None
+    port: int = 0
+    """For `branch` and `carry`, the place among the node's marked ports."""
 
 
 class Product(Record):
@@ -108,3 +116,9 @@ class Plan(Document):
             if not layer.excluded:
                 users.setdefault(layer.weight, []).append(layer)
         return users
+
+    def int8_share(self, rungs: Mapping[str, Rung]) -> float:
+        """The share of weights held in INT8 alone. One that any layer reads in float is stored in float too."""
+        sizes = {layer.weight: math.prod(layer.shape) for layer in self.layers}
+        floats = {layer.weight for layer in self.layers if rungs[layer.name] == "float"}
+        return sum(size for name, size in sizes.items() if name not in floats) / (sum(sizes.values()) + self.other_weights)

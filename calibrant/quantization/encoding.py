@@ -1,0 +1,79 @@
+"""How a variable is held in 8 bits, and the scale table that stores this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from calibrant.quantization.plan import Plan
+from calibrant.quantization.rounding import Floats
+from calibrant.store.documents import get_table, put_table
+from calibrant.store.store import Ref, Store
+
+TOP = 255
+MIDDLE = 128
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """value = (q - zero_point) * scale * factors + shifts, for q from 0 to 255, with a factor and shift per channel."""
+
+    scale: float
+    zero_point: int
+    factors: Floats
+    shifts: Floats
+
+    @property
+    def steps(self) -> Floats:
+        return self.factors * np.float32(self.scale)
+
+    @property
+    def limits(self) -> tuple[Floats, Floats]:
+        """Each channel's clip points."""
+        return self.shifts - self.zero_point * self.steps, self.shifts + (TOP - self.zero_point) * self.steps
+
+    @property
+    def has_factors(self) -> bool:
+        return bool((self.factors != 1).any())
+
+    @property
+    def has_shifts(self) -> bool:
+        return bool(self.shifts.any())
+
+
+SCHEMA = pa.schema(
+    {
+        "index": pa.int32(),
+        "variable": pa.string(),
+        "scale": pa.float32(),
+        "zero_point": pa.uint8(),
+        "clip_low": pa.float32(),
+        "clip_high": pa.float32(),
+        "factors": pa.list_(pa.float32()),
+        "shifts": pa.list_(pa.float32()),
+    }
+)
+
+
+def put_encodings(store: Store, plan: Plan, encodings: Mapping[int, Encoding]) -> Ref:
+    rows = [
+        vars(encoding)
+        | {
+            "index": index,
+            "variable": plan.variables[index].value,
+            "clip_low": encoding.limits[0].min(),
+            "clip_high": encoding.limits[1].max(),
+        }
+        for index, encoding in sorted(encodings.items())
+    ]
+    return put_table(store, pa.Table.from_pylist(rows, SCHEMA))
+
+
+def get_encodings(store: Store, ref: Ref) -> dict[int, Encoding]:
+    return {
+        row["index"]: Encoding(
+            row["scale"], row["zero_point"], np.array(row["factors"], np.float32), np.array(row["shifts"], np.float32)
+        )
+        for row in get_table(store, ref).to_pylist()
+    }

@@ -1,0 +1,95 @@
+"""The fit: each variable's encoding, each weight in INT8, and what they add to the biases."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from calibrant.quantization.encoding import Encoding, get_encodings
+from calibrant.quantization.plan import Rung
+from calibrant.quantization.rounding import Floats
+from calibrant.store.documents import Document, get_table, put_table
+from calibrant.store.store import Ref, Store
+
+Variant = Literal["kernel", "storage"]
+"""A `kernel` weight has its input's factors and cannot saturate. One for `storage` is only read as float."""
+
+
+class Fit(Document):
+    scales: Ref
+    """Parquet, one row for each observed variable: see `encoding.SCHEMA`."""
+    weights: Ref
+    """Parquet of `Rounded`."""
+    effects: Ref
+    """Parquet of `Effect`."""
+    integers: tuple[Ref, ...]
+    """The files that `weights` names."""
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """weight = integers * steps / factors, with a step for each output channel and a factor for each input channel."""
+
+    weight: str
+    variant: Variant
+    integers: Ref
+    """INT8, in the source's layout."""
+    steps: Floats
+    factors: Floats
+    """Empty if there are none."""
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What rounding does to one dense or Conv layer."""
+
+    layer: str
+    variant: Variant
+    weight_bias: Floats
+    shift_bias: Floats
+    input_bias: Floats
+    """Each cancels the mean error that its cause leaves in the output."""
+    weight_noise: float
+    input_noise: float
+    """Predicted, as shares of the output's variance."""
+
+    def bias(self, rung: Rung) -> Floats:
+        return self.weight_bias + (rung != "weights") * self.shift_bias + (rung == "static") * self.input_bias
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A fit, read into memory."""
+
+    encodings: dict[int, Encoding]
+    weights: dict[tuple[str, Variant], Rounded]
+    effects: dict[tuple[str, Variant], Effect]
+
+    @classmethod
+    def get(cls, store: Store, ref: Ref) -> "Fitted":
+        fit = Fit.get(store, ref)
+        return cls(
+            get_encodings(store, fit.scales),
+            {(row["weight"], row["variant"]): Rounded(**row) for row in _rows(store, fit.weights)},
+            {(row["layer"], row["variant"]): Effect(**row) for row in _rows(store, fit.effects)},
+        )
+
+
+def put_fit(store: Store, scales: Ref, weights: list[Rounded], effects: list[Effect]) -> Ref:
+    return Fit(
+        scales=scales,
+        weights=_put_rows(store, Rounded, weights),
+        effects=_put_rows(store, Effect, effects),
+        integers=tuple(dict.fromkeys(each.integers for each in weights)),
+    ).put(store)
+
+
+def _put_rows(store: Store, kind: type, rows: list[Any]) -> Ref:
+    return put_table(store, pa.table({field.name: [getattr(row, field.name) for row in rows] for field in fields(kind)}))
+
+
+def _rows(store: Store, ref: Ref) -> Iterable[dict[str, Any]]:
+    for row in get_table(store, ref).to_pylist():
+        yield {name: np.array(cell, np.float32) if isinstance(cell, list) else cell for name, cell in row.items()}

@@ -1,0 +1,28 @@
+"""The search's result: a precision for each layer, and the trials that led to it."""
+
+from calibrant.quantization.plan import Rung
+from calibrant.store.documents import Document, Record
+
+
+class Trial(Record):
+    """One plan, measured on the choosing rows."""
+
+    layers: dict[Rung, int]
+    """How many layers have each precision."""
+    predicted_speedup: float | None
+    """Over float compute, from the cost table. None where no timing entered."""
+    sqnr_db: float
+    strain: float
+    """The error over what the gate allows."""
+    accepted: bool
+    chosen: bool = False
+
+
+class Choice(Document):
+    rungs: dict[str, Rung]
+    reasons: dict[str, str]
+    """For each layer that is below the best precision asked for."""
+    sensitivity: dict[str, float]
+    """The noise, over the outputs' signal power, that each layer alone adds at its lowest precision. May be empty."""
+    trials: tuple[Trial, ...]
+    notes: tuple[str, ...] = ()
