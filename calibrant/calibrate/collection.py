@@ -20,6 +20,7 @@ from calibrant.store.store import Ref, Store
 
 # A variable whose channels cannot be told apart is sampled by single values, so it takes more of them.
 SINGLE_VALUES_PER_POSITION = 16
+POSITIONS_PER_WEIGHT_ROW = 32
 
 
 def collect_statistics(
@@ -30,7 +31,7 @@ def collect_statistics(
     total = min(len(dataset), options.max_rows)
     batches = dataset.batches(_batch_size(probe, dataset, options), limit=options.max_rows, shard=shard)
     with TemporaryDirectory(dir=store.scratch) as folder:
-        collector = _Collector(planned, Path(folder), math.ceil(options.sampled_positions / total))
+        collector = _Collector(planned, Path(folder), options.sampled_positions, total)
         for batch in track(batches, "Calibrating", math.ceil(total / shard[1]), len):
             collector.add(batch, *probe.run(batch.feeds))
         return collector.finish(store).put(store)
@@ -57,8 +58,8 @@ def _batch_size(probe: Probe, dataset: Dataset, options: CalibrationOptions) -> 
 
 
 class _Collector:
-    def __init__(self, plan: Plan, folder: Path, quota: int) -> None:
-        self.plan, self.folder, self.quota = plan, folder, quota
+    def __init__(self, plan: Plan, folder: Path, positions: int, total_rows: int) -> None:
+        self.plan, self.folder, self.positions, self.total_rows = plan, folder, positions, total_rows
         self.rows = 0
         self.ranges = [Range.empty(variable.channels) for variable in plan.variables]
         self.multiplies = {product.name: 0.0 for product in plan.products}
@@ -110,7 +111,9 @@ class _Collector:
 
     def _add_patches(self, layer: Layer, arrays: list[Floats], batch: Batch) -> None:
         assert layer.window is not None
-        visits, quota = self._spread(len(arrays), 1)
+        # A depthwise layer's patches are wide, but each of its small covariances needs few of them.
+        enough = POSITIONS_PER_WEIGHT_ROW * math.prod(layer.shape[1:])
+        visits, quota = self._spread(len(arrays), min(1, enough / self.positions))
         picked = []
         for visit in sorted(visits):
             images = arrays[visit]
@@ -120,9 +123,9 @@ class _Collector:
                 picked.append((key, *patches(image, layer.window, key, math.ceil(quota / each), salt)))
         self._keep(layer.name, picked)
 
-    def _spread(self, visits: int, multiple: int) -> tuple[set[int], int]:
+    def _spread(self, visits: int, multiple: float) -> tuple[set[int], int]:
         """Shares a row's quota among the iterations of a loop."""
-        quota = self.quota * multiple
+        quota = math.ceil(self.positions * multiple / self.total_rows)
         return set(pick(np.uint64(0), visits, quota, 0).tolist()), math.ceil(quota / max(visits, 1))
 
     def _keep(self, name: int | str, picked: Sequence[tuple[Any, Any, Floats]]) -> None:

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from calibrant.graph.agnostic import marked_ports
 from calibrant.graph.constants import constant_of, scalar_of
 from calibrant.graph.scopes import input_at, is_op, walk
 from calibrant.quantization.layers import clamped, name_of
-from calibrant.quantization.plan import Clamp
+from calibrant.quantization.plan import Clamp, Link
 
-_SHUFFLES = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Gather", "DepthToSpace", "SpaceToDepth")
+_SHUFFLES = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Gather", "DepthToSpace")
 
 
 @dataclass(frozen=True)
@@ -23,29 +24,33 @@ class Passage:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     clamp: Clamp | None = None
+    port: int = 0
+
+
+Way = TypeVar("Way", Passage, Link)
 
 
 def find_passages(graph: ir.Graph, conv_inputs: set[str], conv_outputs: set[str]) -> list[Passage]:
-    """Passages whose inputs are all 8-bit anyway, and whose output some Conv reads in the end."""
     passages = [passage for node in walk(graph) if node.domain == "" for passage in _passages(node)]
+    return integer_passages(passages, conv_inputs, conv_outputs)
+
+
+def integer_passages(ways: list[Way], conv_inputs: set[Any], conv_outputs: set[Any]) -> list[Way]:
+    """The ways whose inputs are all 8-bit anyway, and whose output some Conv reads in the end."""
     while True:
-        made = conv_outputs.union(*(passage.outputs for passage in passages))
-        wanted = conv_inputs.union(*(passage.inputs for passage in passages))
+        made = conv_outputs.union(*(way.outputs for way in ways))
+        wanted = conv_inputs.union(*(way.inputs for way in ways))
         kept = [
-            passage
-            for passage in passages
-            if not wanted.isdisjoint(passage.outputs)
-            and not made.isdisjoint(passage.inputs)
-            and all(name in made or name in conv_inputs for name in required_inputs(passage.kind, passage.inputs))
+            way
+            for way in ways
+            if not wanted.isdisjoint(way.outputs)
+            and not made.isdisjoint(way.inputs)
+            # A loop's initial value, listed first, is quantized once on the way in.
+            and all(each in made or each in conv_inputs for each in way.inputs[way.kind == "carry" :])
         ]
-        if len(kept) == len(passages):
+        if len(kept) == len(ways):
             return kept
-        passages = kept
-
-
-def required_inputs(kind: str, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A loop's initial value, listed first, is quantized once on the way in. All else must arrive in 8 bits."""
-    return inputs[1:] if kind == "carry" else inputs
+        ways = kept
 
 
 def _passages(node: ir.Node) -> Iterator[Passage]:
@@ -66,19 +71,14 @@ def _passages(node: ir.Node) -> Iterator[Passage]:
         yield passage("split" if node.attributes.get_int("axis", 0) == 1 else "shuffle")
     elif is_op(node, "Slice", *_SHUFFLES):
         yield passage("shuffle")
-    elif is_op(node, "If"):
-        branches = [node.attributes[name].as_graph() for name in ("then_branch", "else_branch")]
-        for result, *sources in zip(node.outputs, *(branch.outputs for branch in branches), strict=True):
-            if result.name:
-                yield passage("branch", sources, [result])
-    elif is_op(node, "Loop", "Scan"):
-        body = node.attributes["body"].as_graph()
-        # A Loop's trip count and condition come before the values that it carries.
-        first, scanned = (2, 0) if is_op(node, "Loop") else (0, node.attributes["num_scan_inputs"].as_int())
-        carried = node.inputs[first : len(node.inputs) - scanned]
-        for start, entry, end, result in zip(carried, body.inputs[first:], body.outputs[first // 2 :], node.outputs):  # noqa: B905
-            if result.name:
-                yield passage("carry", [start, end], [entry, result])
+    elif is_op(node, "If", "Loop", "Scan"):
+        for place, port in enumerate(marked_ports(node)):
+            sides = port.values(node)
+            if is_op(node, "If") and len(sides) == 3:
+                yield passage("branch", sides[:2], sides[2:], port=place)
+            elif len(sides) == 4:
+                start, entry, end, result = sides
+                yield passage("carry", [start, end], [entry, result], port=place)
 
 
 def _keeps_channels(node: ir.Node) -> bool:

@@ -88,7 +88,8 @@ def _has_plain_bias(node: ir.Node, channels: int) -> bool:
 def _matmul(node: ir.Node) -> Iterator[Layer]:
     left, right = (weight_shape(value) for value in node.inputs)
     if len(right) == 2:
-        yield _layer(node, 1, "dense", 1, output=name_of(bias_of(node, right[1])[1]))
+        output = bias_of(node, right[1])[1]
+        yield _layer(node, 1, "dense", 1, output=name_of(output), has_bias=output is not node.outputs[0])
     elif len(right) > 2:
         yield _layer(node, 1, "stored", len(right) - 1, limit="the weight has a batch axis")
     elif len(left) >= 2:

@@ -21,9 +21,8 @@ def to_matrices(layer: Layer, weight: NDArray[Any]) -> NDArray[Any]:
 
 
 def from_matrices(layer: Layer, matrices: NDArray[Any]) -> NDArray[Any]:
-    """The layout that the integer operator takes: [inputs, outputs] for a dense layer, the source's for Conv."""
     if layer.kind == "dense":
-        return np.asarray(matrices[0])
+        return np.asarray(matrices[0] if layer.axis == 1 else matrices[0].T)
     grouped = matrices.reshape(layer.groups, -1, layer.shape[1], matrices.shape[2])
     return grouped.transpose(0, 3, 2, 1).reshape(layer.shape)
 
@@ -35,6 +34,25 @@ def input_channels(layer: Layer) -> int:
 def row_channels(layer: Layer) -> NDArray[np.intp]:
     """The input channel that each row of the matrices multiplies: [groups, reduction]."""
     return np.tile(np.arange(input_channels(layer)).reshape(layer.groups, -1), math.prod(layer.shape[2:]))
+
+
+def per_row(layer: Layer, by_channel: NDArray[Any]) -> NDArray[Any]:
+    """A figure for each input channel, or one for all, as one for each row of the matrices."""
+    return np.broadcast_to(by_channel, input_channels(layer))[row_channels(layer)]
+
+
+def along_outputs(layer: Layer, by_output: NDArray[Any]) -> NDArray[Any]:
+    """A figure for each output channel, shaped to broadcast over the weight."""
+    return by_output.reshape(-1, *[1] * (len(layer.shape) - 1 - layer.axis))
+
+
+def along_inputs(layer: Layer, by_channel: NDArray[Any]) -> NDArray[Any]:
+    """A figure for each input channel, or one for all, shaped to broadcast over the weight."""
+    if layer.kind == "dense":
+        return by_channel.reshape(-1, *[1] * layer.axis)
+    if layer.groups > 1 and by_channel.size > 1:
+        by_channel = np.repeat(by_channel.reshape(layer.groups, -1), layer.shape[0] // layer.groups, 0)
+    return by_channel.reshape(*by_channel.shape, *[1] * (len(layer.shape) - 2))
 
 
 def group_samples(layer: Layer, samples: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -17,6 +17,7 @@ Bound = Literal["pairs", "7-bit", "8-bit"]
 PAIR_LIMIT = 128
 _LIMITS: dict[Bound, int] = {"pairs": 127, "7-bit": 64, "8-bit": 127}
 _BLOCK = 64
+_LOUDEST_MEAN = 10
 _TINY = np.float32(1e-30)
 _SHRINKS = (1.0, 0.92, 0.84, 0.76)
 DAMP = [0.01, 0.3, 0.5]
@@ -33,13 +34,21 @@ class Feedback:
     """[groups, row]: the variance of each row's input that later rows cannot make up for."""
 
 
-def plan_feedback(centred: Floats, steps: Floats) -> Feedback:
-    """Factors the covariance of a layer's inputs, [groups, position, row], whose quantization steps are `steps`."""
+def plan_feedback(centred: Floats, steps: Floats, mean: Floats | None = None) -> Feedback:
+    """Factors the covariance of a layer's inputs, [groups, position, row], whose quantization steps are `steps`.
+
+    Given their mean, feedback cancels the mean error too.
+    """
     groups, positions, rows = centred.shape
     covariance = centred.transpose(0, 2, 1) @ centred
     variance = np.einsum("gkk->gk", covariance) / np.square(steps)
     order = _loudest_pairs_first(variance.sum(0))
     backwards = order[::-1]
+    if mean is not None:
+        # A mean far above the deviation would leave the covariance to float32's rounding.
+        limit = _LOUDEST_MEAN * np.sqrt(variance.mean(1, keepdims=True) / positions) * steps
+        mean = mean / np.maximum((np.abs(mean) / (limit + _TINY)).max(1, keepdims=True), 1)
+        covariance += positions * mean[:, :, None] * mean[:, None]
     covariance = covariance.take(backwards, 1).take(backwards, 2)
     # Few samples show correlations that are not there, and a quiet channel must not be trusted to stay quiet.
     damping = DAMP[0] + DAMP[1] * rows / positions

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from calibrant.graph.scopes import is_op, sole_reader
 from calibrant.quantization.chains import Passage, find_passages
+from calibrant.quantization.folding import find_sink
 from calibrant.quantization.matrices import input_channels
 from calibrant.quantization.partition import partition
 from calibrant.quantization.plan import Clamp, Layer, Link, Variable
@@ -25,6 +26,11 @@ def assign_variables(
     ]
     widths = {layer.input: input_channels(layer) for layer in kernels if layer.kind == "dense"}
     variables += [Variable(value=name, axis=-1, channels=count) for name, count in widths.items()]
+    outputs = {layer.output: layer for layer in kernels}
+    readers = {layer.node for layer in kernels}
+    for index, variable in enumerate(variables):
+        if sink := find_sink(values[variable.value], variable, readers, outputs):
+            variables[index] = variable.model_copy(update={"free_factors": sink.factors, "free_shifts": sink.shifts})
     number = {(variable.value, variable.axis): index for index, variable in enumerate(variables)}
 
     def tied(layer: Layer) -> Layer:
@@ -41,6 +47,7 @@ def assign_variables(
             inputs=tuple(number[name, 1] for name in passage.inputs),
             outputs=tuple(number[name, 1] for name in passage.outputs),
             clamp=passage.clamp,
+            port=passage.port,
         )
         for passage in passages
     ]

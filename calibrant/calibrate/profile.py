@@ -1,0 +1,60 @@
+"""A variable's statistics, reduced to what choosing its range needs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibrant.calibrate.sampling import Floats, Sample, fold_of
+from calibrant.calibrate.statistics import Range
+from calibrant.quantization.plan import Clamp
+
+BLOCKS = 32
+TAIL = 8
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Values on the low side are negated, so that both sides read alike. The last axis is the channel."""
+
+    extremes: Floats
+    """[view, side, channel]. The views are each half of the rows, then all of them."""
+    tails: Floats
+    """[half, side, rank, channel]: the farthest values."""
+    chances: Floats
+    """[half, 1, rank, channel]: the share of positions that each of those stands for."""
+    variance: Floats
+    nonzero: Floats
+    """The share of values that are not exactly 0, which is always held without error."""
+
+
+def profile_of(sample: Sample, seen: Range, matters: Clamp | None) -> Profile:
+    halves = fold_of(sample.keys)
+    # With rows in one half alone, that half stands for both.
+    present = [half if (halves == half).any() else 1 - half for half in (0, 1)]
+    extremes = np.stack([-seen.low, seen.high], 1)
+    extremes = np.concatenate([extremes[present], extremes.max(0, keepdims=True)])
+    tails = np.empty((2, 2, TAIL + 1, sample.values.shape[1]), np.float32)
+    chances = np.empty((2, 1, *tails.shape[2:]), np.float32)
+    for view, half in enumerate(present):
+        values = sample.values[halves == half]
+        tails[view, :, :TAIL], chances[view, :, :TAIL] = _farthest(values), 1 / len(values)
+        tails[view, :, TAIL], chances[view, :, TAIL] = extremes[view], 1 / seen.count[half]
+    if matters is not None:
+        bounds = np.array([[-matters.low], [matters.high]], np.float32)
+        extremes, tails = (np.clip(each, -at[::-1], at) for each, at in ((extremes, bounds), (tails, bounds[:, None])))
+    thinned = sample.values[:: len(sample.values) // 2048 | 1]
+    nonzero = (np.count_nonzero(thinned, 0) + 1) / (len(thinned) + 1)
+    return Profile(extremes, tails, chances, thinned.var(0), nonzero.astype(np.float32))
+
+
+def joined(profiles: list[Profile]) -> Profile:
+    """Several variables as one with all their channels."""
+    return Profile(*(np.concatenate(parts, -1) for parts in zip(*(vars(each).values() for each in profiles), strict=True)))
+
+
+def _farthest(values: Floats) -> Floats:
+    """[side, rank, channel]. Far values are rare, so the extremes of blocks hold nearly all of them, with no sort."""
+    if len(values) < BLOCKS:
+        values = np.resize(values, (BLOCKS, values.shape[1]))
+    blocks = values[: len(values) // BLOCKS * BLOCKS].reshape(-1, BLOCKS, values.shape[1])
+    return np.sort(np.stack([-blocks.min(0), blocks.max(0)]), 1)[:, -TAIL:]

@@ -1,0 +1,100 @@
+"""Finds where a variable's factors and shifts can be applied for free: in the constants of what makes it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from calibrant.graph.constants import tensor_of
+from calibrant.graph.scopes import input_at, is_op, producer_of
+from calibrant.quantization.layers import weight_shape
+from calibrant.quantization.plan import Layer, Variable
+
+SWAP_HEADS = [0, 2, 1, 3]
+LONGEST_PATH = 8
+
+
+@dataclass(frozen=True)
+class Sink:
+    maker: ir.Node | Layer
+    """A normalization or a Mul by a constant, whose constants change; or a layer, whose steps and bias do."""
+    factors: bool = True
+    shifts: bool = True
+    skip: Layer | None = None
+    """The layer whose result is added to the variable. Its bias gives the shifts back."""
+
+
+def find_sink(value: ir.Value, variable: Variable, readers: Collection[str], layers: Mapping[str, Layer]) -> Sink | None:
+    """`readers` names the nodes that want the change; `layers` are those that can take it, by output."""
+    kind = ("MatMul", "Gemm") if variable.axis == -1 else ("Conv",)
+    others = [node for node in _readers(value) if node is None or node.name not in readers or not is_op(node, *kind)]
+    if not others:
+        return _trace(value, variable, layers, LONGEST_PATH)
+    #  norm -+-> reader ... -> skip layer -> Sum
+    #        '-------------------------------^
+    if len(others) == 1 and (join := others[0]) is not None and is_op(join, "Add", "Sum") and len(join.inputs) == 2:
+        addend = join.inputs[join.inputs[0] is value]
+        sink = _trace(value, variable, layers, 0)
+        if addend is not None and sink and sink.shifts and len(_readers(addend)) == 1:
+            skip = _layer_making(addend, variable, layers)
+            return replace(sink, factors=False, skip=skip) if skip and not skip.clamp else None
+    return None
+
+
+def _readers(value: ir.Value) -> list[ir.Node | None]:
+    """What reads the value's elements, with None for its graph."""
+    nodes: list[ir.Node | None] = [node for node, _ in value.uses() if not is_op(node, "Shape", "Size")]
+    return nodes + [None] * value.is_graph_output()
+
+
+def _layer_making(value: ir.Value, variable: Variable, layers: Mapping[str, Layer]) -> Layer | None:
+    layer = layers.get(value.name or "")
+    fits = layer and (layer.kind == "dense") == (variable.axis == -1) and layer.shape[layer.axis] == variable.channels
+    return layer if fits else None
+
+
+def _trace(value: ir.Value, variable: Variable, layers: Mapping[str, Layer], reach: int) -> Sink | None:
+    if (layer := _layer_making(value, variable, layers)) is not None:
+        if layer.clamp is None:
+            return Sink(layer)
+        return Sink(layer, shifts=False) if layer.clamp.high == float("inf") else None
+    node = value.producer()
+    if node is None:
+        return None
+    if variable.axis == -1 and is_op(node, "LayerNormalization", "RMSNormalization", "Mul"):
+        constants = [weight_shape(each) for each in node.inputs if tensor_of(each) is not None]
+        one_variable = len(constants) == sum(each is not None for each in node.inputs) - 1
+        if one_variable and set(constants) == {(variable.channels,)} and (is_op(node, "Mul") or tensor_of(node.inputs[1])):
+            return Sink(node, shifts=is_op(node, "LayerNormalization"))
+    for source, keeps_shifts in _sources(node, variable) if reach else ():
+        if source is not None and len(_readers(source)) == 1 and (sink := _trace(source, variable, layers, reach - 1)):
+            return replace(sink, shifts=sink.shifts and keeps_shifts)
+    return None
+
+
+def _sources(node: ir.Node, variable: Variable) -> list[tuple[ir.Value | None, bool]]:
+    """Inputs whose channels, when scaled, scale the output's alike; and whether a shift passes too."""
+    if is_op(node, "Relu", "LeakyRelu") or (is_op(node, "MaxPool") and variable.axis == 1):
+        return [(node.inputs[0], False)]
+    if is_op(node, "Mul") and variable.axis == -1:
+        return [(each, False) for each in node.inputs]
+    if is_op(node, "Reshape") and variable.axis == -1:
+        return _attention_values(node)
+    return []
+
+
+def _attention_values(merge: ir.Node) -> list[tuple[ir.Value | None, bool]]:
+    """values -> Reshape -> Transpose -> MatMul(attention, .) -> Transpose -> Reshape"""
+    back = producer_of(merge.inputs[0], "Transpose")
+    mix = producer_of(back and back.inputs[0], "MatMul")
+    forth = producer_of(mix and mix.inputs[1], "Transpose")
+    split = producer_of(forth and forth.inputs[0], "Reshape")
+    if back is None or mix is None or forth is None or split is None:
+        return []
+    if any(list(turn.attributes.get_ints("perm", [])) != SWAP_HEADS for turn in (back, forth)):
+        return []
+    if any(len(_readers(step.outputs[0])) != 1 for step in (back, mix, forth, split)):
+        return []
+    softmax = producer_of(input_at(mix, 0), "Softmax")
+    # Only weights that sum to 1 hand a shift on unchanged.
+    return [(split.inputs[0], softmax is not None and softmax.attributes.get_int("axis", -1) in (-1, 3))]

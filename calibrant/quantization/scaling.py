@@ -1,0 +1,126 @@
+"""Gives each variable of a family its encoding."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from calibrant.calibrate.profile import Profile, joined, profile_of
+from calibrant.calibrate.ranges import classic_range
+from calibrant.quantization.encoding import MIDDLE, TOP, Encoding
+from calibrant.quantization.equalization import Equalizer, Member, Reader, Solution
+from calibrant.quantization.families import Family
+from calibrant.quantization.materials import Materials
+from calibrant.quantization.matrices import per_row, to_matrices
+from calibrant.quantization.rounding import Floats
+
+SAMPLED_OUTPUTS = 48
+# What an extra operator at run time must save of a variable's error.
+WORTH_FACTORS = 0.07
+WORTH_SHIFTS = 0.2
+# A channel that no weight reads may still be read by a float operator.
+LEAST_IMPORTANCE = 0.02
+
+
+def encode_family(materials: Materials, family: Family) -> dict[int, Encoding]:
+    """Variables that the data never reached get no encoding."""
+    plan, options = materials.plan, materials.options
+    profiles = {
+        index: profile_of(materials.sample(index), materials.ranges[index], plan.variables[index].matters)
+        for index in family.slots
+        if materials.is_wanted(index)
+    }
+    if not profiles:
+        return {}
+    scales = [seen for group in family.scales if (seen := [index for index in group if index in profiles])]
+    members = [
+        Member(joined([profiles[index] for index in group]), np.concatenate([family.slots[index] for index in group]))
+        for group in scales
+    ]
+    solution = _best_solution(materials, family, members, *_readers(materials, family, profiles))
+    factors = solution.factors / np.float32(np.median(solution.factors))
+    encodings = {}
+    for group, span in zip(scales, solution.spans, strict=True):
+        drafts = {i: Encoding(1, 0, factors[family.slots[i]], solution.shifts[family.slots[i]]) for i in group}
+        low, high = span * [-1, 1] * np.median(solution.factors)
+        if options.ranges != "auto":
+            low, high = _classic_range(materials, drafts, profiles)
+        scale, zero_point = _grid(low, high, materials.target.symmetric)
+        encodings |= {index: replace(draft, scale=scale, zero_point=zero_point) for index, draft in drafts.items()}
+    return _within_clamps(materials, family, encodings)
+
+
+def _readers(materials: Materials, family: Family, profiles: dict[int, Profile]) -> tuple[list[Reader], Floats]:
+    """The layers that read the family, and how much they feel noise in each of its slots."""
+    readers, importance = [], np.zeros(family.size, np.float32)
+    for index, profile in profiles.items():
+        for layer in materials.readers[index]:
+            matrices = to_matrices(layer, materials.weight(layer))
+            slots, variance = per_row(layer, family.slots[index]), per_row(layer, profile.variance)
+            gains = np.einsum("gkn,gkn->gk", matrices, matrices)
+            if (power := float(np.vdot(gains, variance))) > 1e-30:
+                np.add.at(importance, slots, gains / power)
+                some = matrices[:, :, :: math.ceil(matrices.shape[2] / SAMPLED_OUTPUTS)]
+                weight = math.sqrt(matrices.shape[2] / some.shape[2] / power)
+                readers.append(Reader(some * np.float32(weight), slots, variance, materials.bound(layer)))
+    if not readers:
+        largest = max(float(profile.extremes.max()) for profile in profiles.values())
+        importance += 1 / max(largest, 1e-12) ** 2
+    return readers, importance + LEAST_IMPORTANCE * importance.mean()
+
+
+def _best_solution(
+    materials: Materials, family: Family, members: list[Member], readers: list[Reader], importance: Floats
+) -> Solution:
+    options, target = materials.options, materials.target
+    first, *others = family.slots
+    variable, alone = materials.plan.variables[first], not others
+    skips = not target.skip_factors and not materials.skips.isdisjoint(family.slots)
+    # A Conv pads with the zero point, and a clamp relies on it too: both need it to mean 0.
+    padded = any(layer.window and layer.window.is_padded for layer in materials.readers[first])
+    can_shift = options.channel_shifts and alone and not (padded or skips or first in materials.clamps)
+    candidates = []
+    for shifted in (False, True) if can_shift else (False,):
+        equalizer = Equalizer(members, readers, importance, symmetric=target.symmetric, shifted=shifted)
+        price = 1 + WORTH_SHIFTS * (shifted and not variable.free_shifts)
+        candidates.append((equalizer.flat(), price))
+        if options.channel_factors and family.size > 1 and not skips:
+            candidates.append((equalizer.equalized(), price + WORTH_FACTORS * (alone and not variable.free_factors)))
+    return min(candidates, key=lambda candidate: candidate[0].error * candidate[1])[0]
+
+
+def _classic_range(
+    materials: Materials, drafts: dict[int, Encoding], profiles: dict[int, Profile]
+) -> tuple[float, float]:
+    values, lows, highs = [], [], []
+    for index, draft in drafts.items():
+        low, high = (profiles[index].extremes[2] * [[-1], [1]] - draft.shifts) / draft.factors
+        values.append(np.clip((materials.sample(index).values - draft.shifts) / draft.factors, low, high).reshape(-1))
+        lows.append(low.min())
+        highs.append(high.max())
+    return classic_range(np.concatenate(values), min(lows), max(highs), materials.options)
+
+
+def _grid(low: float, high: float, symmetric: bool) -> tuple[float, int]:
+    """A scale and zero point that cover the range. A variable that was always 0 gets a range of 1."""
+    if high - low < 1e-30:
+        high = 1
+    if symmetric:
+        return float(np.float32(max(-low, high) / (MIDDLE - 1))), MIDDLE
+    zero_point = min(max(round(TOP * low / (low - high)), int(low < 0)), TOP - (high > 0))
+    scale = max(-low / max(zero_point, 1), high / max(TOP - zero_point, 1))
+    return float(np.float32(min(scale, (high - low) / (TOP - 2)))), zero_point
+
+
+def _within_clamps(materials: Materials, family: Family, encodings: dict[int, Encoding]) -> dict[int, Encoding]:
+    """Ends a range at its Clip's bound, so that the range does the clipping at no cost."""
+    if len(family.scales) > 1:
+        return encodings
+    ceilings = np.full(family.size, np.inf, np.float32)
+    for index, encoding in encodings.items():
+        if clamp := materials.clamps.get(index):
+            ceilings[family.slots[index]] = clamp.high / max(TOP - encoding.zero_point, 1) / encoding.scale
+    return {
+        index: replace(encoding, factors=np.minimum(encoding.factors, ceilings[family.slots[index]]))
+        for index, encoding in encodings.items()
+    }
