@@ -17,8 +17,8 @@ from calibrant.store.store import Ref, Store
 from calibrant.store.verification import read_run, stored_refs
 
 DAY_SECONDS = 24 * 3600
-# Every name that the store gives starts with a digest or a UUID. A file with another name is someone else's.
-OUR_NAME = re.compile(r"[0-9a-f]{32}")
+# Every name that the store gives starts with a digest or a UUID, or is `tempfile`'s. Other files are someone else's.
+OUR_NAME = re.compile(r"[0-9a-f]{32}|tmp\w{8}$")
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _dead_steps(store: Store, needed: set[Ref], busy_since: float) -> Iterator[P
     """Records whose artifact goes, and their locks."""
     for path in _older(store.steps, busy_since):
         step = read_step(path.with_suffix(".json"))
-        if step is None or step.artifact not in needed:
+        if (step is None or step.artifact not in needed) and not is_held(path):
             yield path
 
 
