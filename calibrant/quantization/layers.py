@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from calibrant.graph.constants import constant_of, scalar_of, tensor_of
 from calibrant.graph.origins import origins_of
-from calibrant.graph.scopes import input_at, is_op, sole_reader, walk
+from calibrant.graph.scopes import input_at, is_op, producer_of, sole_reader, walk
 from calibrant.quantization.plan import Clamp, Layer, Window
 
 # A narrower table's row scales would take back most of what INT8 saves.
@@ -87,9 +87,14 @@ def _has_plain_bias(node: ir.Node, channels: int) -> bool:
 
 def _matmul(node: ir.Node) -> Iterator[Layer]:
     left, right = (weight_shape(value) for value in node.inputs)
-    if len(right) == 2:
-        output = bias_of(node, right[1])[1]
-        yield _layer(node, 1, "dense", 1, output=name_of(output), has_bias=output is not node.outputs[0])
+    weight, axis = node.inputs[1], 1
+    # A language model's head reads its embedding table, transposed.
+    if (turn := producer_of(weight, "Transpose")) and list(turn.attributes.get_ints("perm", [1, 0])) == [1, 0]:
+        weight, axis = turn.inputs[0], 0
+    if len(shape := weight_shape(weight)) == 2:
+        output = bias_of(node, shape[axis])[1]
+        fields = {"weight": name_of(weight), "shape": shape, "has_bias": output is not node.outputs[0]}
+        yield _layer(node, 1, "dense", axis, output=name_of(output), **fields)
     elif len(right) > 2:
         yield _layer(node, 1, "stored", len(right) - 1, limit="the weight has a batch axis")
     elif len(left) >= 2:

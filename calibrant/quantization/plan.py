@@ -73,6 +73,8 @@ class Variable(Record):
     axis: Literal[-1, 1]
     channels: int
     """1 where channels cannot be told apart, as across a Reshape."""
+    spatial_axes: int = 0
+    """How many axes follow the channel's."""
     matters: Clamp | None = None
     """Outside this range, the value's only reader gives the same result."""
     free_factors: bool = False

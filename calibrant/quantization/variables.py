@@ -20,8 +20,11 @@ def assign_variables(
     convs = [layer for layer in kernels if layer.kind == "conv"]
     passages = find_passages(graph, {layer.input for layer in convs}, {layer.output for layer in convs})
     channels = _count_channels(convs, passages, values)
+    ranks = {name: len(layer.shape) for layer in convs for name in (layer.input, layer.output)}
+    for chain in partition(channels, [(*each.inputs, *each.outputs) for each in passages]):
+        ranks |= dict.fromkeys(chain, max(ranks.get(name, 2) for name in chain))
     variables = [
-        Variable(value=name, axis=1, channels=count, matters=_range_that_matters(values[name]))
+        Variable(value=name, axis=1, channels=count, spatial_axes=ranks[name] - 2, matters=_range_that_matters(values[name]))
         for name, count in channels.items()
     ]
     widths = {layer.input: input_channels(layer) for layer in kernels if layer.kind == "dense"}

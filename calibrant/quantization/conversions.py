@@ -1,0 +1,55 @@
+"""The nodes that take a variable to 8 bits and back."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from calibrant.quantization.cursor import Cursor
+from calibrant.quantization.encoding import MIDDLE, TOP, Encoding
+from calibrant.quantization.plan import Clamp, Variable
+
+
+def by_channel(variable: Variable, figures: NDArray[Any]) -> NDArray[Any]:
+    """Shaped to broadcast over the variable."""
+    if (figures == figures[0]).all():
+        return np.asarray(figures[0])
+    return figures.reshape(-1, *[1] * variable.spatial_axes)
+
+
+def grid_of(encoding: Encoding, *, signed: bool = False) -> tuple[np.float32, np.integer[Any]]:
+    """The scale and zero point as operands. The zero point is always written: it gives the integers' type."""
+    zero_point = np.int8(encoding.zero_point - MIDDLE) if signed else np.uint8(encoding.zero_point)
+    return np.float32(encoding.scale), zero_point
+
+
+def normalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Encoding) -> ir.Value:
+    """Takes out the shifts and factors. QuantizeLinear has per-channel scales too, but is many times slower so."""
+    if encoding.has_shifts:
+        value = write("Sub", value, by_channel(variable, encoding.shifts))
+    return write("Mul", value, by_channel(variable, 1 / encoding.factors)) if encoding.has_factors else value
+
+
+def denormalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Encoding) -> ir.Value:
+    if encoding.has_factors:
+        value = write("Mul", value, by_channel(variable, encoding.factors))
+    return write("Add", value, by_channel(variable, encoding.shifts)) if encoding.has_shifts else value
+
+
+def dequantize(write: Cursor, integers: ir.Value, variable: Variable, encoding: Encoding) -> ir.Value:
+    """Always ends in arithmetic: ONNX Runtime would quantize a float layer that reads a DequantizeLinear itself."""
+    halved = write("DequantizeLinear", integers, np.float32(encoding.scale / 2), grid_of(encoding)[1])
+    return denormalize(write, halved, variable, Encoding(1, 0, encoding.factors * 2, encoding.shifts))
+
+
+def clamp_integers(
+    write: Cursor, integers: ir.Value, variable: Variable, encoding: Encoding, clamp: Clamp | None
+) -> ir.Value:
+    """Applies what the range does not already imply of a Relu or Clip."""
+    if clamp is not None:
+        for op, bound, implied in (("Max", clamp.low, 0), ("Min", clamp.high, TOP)):
+            levels = np.clip(np.rint((bound - encoding.shifts) / encoding.steps) + encoding.zero_point, 0, TOP)
+            if (levels != implied).any():
+                integers = write(op, integers, by_channel(variable, levels.astype(np.uint8)))
+    return integers

@@ -1,0 +1,172 @@
+"""The `emit` step: writes each layer at its precision, in the target's spelling."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant.graph.constants import constant_of, tensor_of
+from calibrant.graph.edit import Editor
+from calibrant.graph.scopes import input_at, is_op, values_by_name, walk
+from calibrant.passes.remove_dead_code import remove_dead_code
+from calibrant.quantization.cursor import Cursor
+from calibrant.quantization.eight_bit import EightBit
+from calibrant.quantization.encoding import Encoding
+from calibrant.quantization.fit import Fitted
+from calibrant.quantization.folding import find_sink
+from calibrant.quantization.forms import Site, float_operator, integer_conv, integer_matmul
+from calibrant.quantization.held_weights import HeldWeight, variant_for
+from calibrant.quantization.layers import bias_of
+from calibrant.quantization.matrices import along_outputs
+from calibrant.quantization.plan import INTEGER_RUNGS, Layer, Plan, Rung
+from calibrant.quantization.region import integer_region
+from calibrant.quantization.rounding import Floats
+from calibrant.quantization.tags import tag
+from calibrant.search.choice import Choice
+from calibrant.store.graphs import get_graph, put_graph
+from calibrant.store.store import Ref, Store
+from calibrant.targets.table import Target
+
+
+def emit(store: Store, *, graph: Ref, plan: Ref, fit: Ref, choice: Ref, target: Target) -> Ref:
+    rungs = Choice.get(store, choice).rungs
+    return put_graph(store, quantized_graph(store, graph, Plan.get(store, plan), Fitted.get(store, fit), rungs, target))
+
+
+def quantized_graph(
+    store: Store, graph: Ref, plan: Plan, fitted: Fitted, rungs: Mapping[str, Rung], target: Target
+) -> ir.Model:
+    model = get_graph(store, graph)
+    _Emitter(store, model, plan, fitted, rungs, target).rewrite()
+    remove_dead_code(model, store)
+    return model
+
+
+class _Emitter:
+    def __init__(
+        self, store: Store, model: ir.Model, plan: Plan, fitted: Fitted, rungs: Mapping[str, Rung], target: Target
+    ) -> None:
+        self.plan, self.fitted, self.rungs, self.target = plan, fitted, rungs, target
+        self.editor, self.values = Editor(model), values_by_name(model)
+        self.nodes = {node.name: node for node in walk(model.graph)}
+        self.region = integer_region(plan, rungs, fitted.encodings, chains=target.integer_chains)
+        self.eight_bit = EightBit(self.editor, plan, fitted.encodings, signed=target.symmetric)
+        self.weights = {
+            name: HeldWeight(store, self.editor, target, users[0], fitted.weights[name, variant_for(fitted, users, rungs)])
+            for name, users in plan.users().items()
+            if any(rungs[layer.name] != "float" for layer in users)
+        }
+        self.biases = {
+            layer.name: bias_of(self.nodes[layer.node], layer.shape[layer.axis])[0]
+            for layer in plan.layers
+            if layer.kind in ("dense", "conv")
+        }
+        # By layer: its output becomes (output - shifts) / factors.
+        self.changes: dict[str, tuple[Floats, Floats]] = {}
+
+    def rewrite(self) -> None:
+        self._fold()
+        for layer in self.plan.layers:
+            if layer.writes in self.region.native and self.rungs[layer.name] == "static":
+                self._change_output(layer, self.fitted.encodings[layer.writes])
+                self.eight_bit.make_native(layer.writes, self.nodes[layer.node].outputs[0], layer.clamp)
+        for link in self.region.links:
+            self.eight_bit.wire_outputs(link)
+        for layer in self.plan.layers:
+            self._rewrite_layer(layer)
+        for link in self.region.links:
+            self.eight_bit.wire_inputs(link)
+        for link in self.plan.links:
+            if link.kind == "add":
+                self.eight_bit.wire_skip(link)
+        self._serve_other_readers()
+
+    def _fold(self) -> None:
+        integer = [layer for layer in self.plan.layers if self.rungs[layer.name] in INTEGER_RUNGS]
+        readers = {layer.node for layer in integer}
+        outputs = {layer.output: layer for layer in self.plan.layers if layer.reads is not None}
+        sinks = {
+            index: find_sink(self.values[variable.value], variable, readers, outputs)
+            for index in sorted({layer.reads or 0 for layer in integer} - self.region.native)
+            for variable in [self.plan.variables[index]]
+        }
+        for index, sink in sinks.items():
+            if sink is None:
+                continue
+            folded = self.eight_bit.note_folded(index, sink)
+            if not (folded.has_factors or folded.has_shifts):
+                continue
+            if isinstance(sink.maker, Layer):
+                self._change_output(sink.maker, folded)
+                self._rename(sink.maker)
+            else:
+                self._change_constants(sink.maker, folded)
+            if sink.skip is not None:
+                self._change_output(sink.skip, Encoding(1, 0, folded.factors, -folded.shifts))
+                self._rename(sink.skip)
+
+    def _change_output(self, layer: Layer, encoding: Encoding) -> None:
+        self.changes[layer.name] = encoding.factors, encoding.shifts
+
+    def _rename(self, layer: Layer) -> None:
+        """A value that is no longer the source's must not pass for it."""
+        self.values[layer.output].name = self.editor.namer.fresh(f"{layer.output}_normalized")
+
+    def _change_constants(self, node: ir.Node, encoding: Encoding) -> None:
+        write = Cursor(self.editor, node.name, before=node)
+        slot = int(tensor_of(node.inputs[1]) is not None)
+        node.replace_input_with(slot, write.constant(np.asarray(constant_of(node.inputs[slot])) / encoding.factors, "scale"))
+        if is_op(node, "LayerNormalization"):
+            bias = constant_of(input_at(node, 2))
+            node.resize_inputs(3)
+            changed = ((0 if bias is None else bias) - encoding.shifts) / encoding.factors
+            node.replace_input_with(2, write.constant(changed, "bias"))
+
+    def _rewrite_layer(self, layer: Layer) -> None:
+        node, rung = self.nodes[layer.node], self.rungs[layer.name]
+        if rung == "float" and layer.name not in self.changes:
+            tag(node, layer.name)
+        elif layer.kind == "table":
+            rows = self.weights[layer.weight].rows(Cursor(self.editor, layer.node, before=node), node.inputs[1])
+            self.editor.take_over(node.outputs[0], rows)
+        elif layer.kind == "stored":
+            node.replace_input_with(layer.slot, self.weights[layer.weight].floats)
+        elif rung in INTEGER_RUNGS:
+            self._write_integer(self._site(layer), self.weights[layer.weight], layer.reads or 0)
+        else:
+            site = self._site(layer)
+            weight = self.values[layer.weight] if rung == "float" else self.weights[layer.weight].floats
+            if (site.gain != 1).any():
+                weight = site.write("Mul", weight, along_outputs(layer, site.gain))
+            float_operator(site, weight)
+
+    def _site(self, layer: Layer) -> Site:
+        rung, bias = self.rungs[layer.name], self.biases[layer.name]
+        # Where the source adds no bias, one more operator would cost more than float compute can spare.
+        if rung in INTEGER_RUNGS or (rung == "weights" and layer.has_bias):
+            effect = self.fitted.effects.get((layer.name, self.weights[layer.weight].rounded.variant))
+            bias = bias if effect is None else bias + effect.bias(rung)
+        factors, shifts = self.changes.get(layer.name, (np.float32(1), np.float32(0)))
+        gain = np.broadcast_to(1 / factors, bias.shape)
+        return Site(self.editor, layer, self.nodes[layer.node], gain, (bias - shifts) * gain)
+
+    def _write_integer(self, site: Site, weight: HeldWeight, index: int) -> None:
+        source, eight_bit = site.node.inputs[0], self.eight_bit
+        if self.target.spelling == "qdq":
+            site.node.replace_input_with(0, eight_bit.simulated(index, source))
+            float_operator(site, weight.dequantized(site.write, weight.rounded.steps * site.gain))
+        elif self.rungs[site.layer.name] == "dynamic":
+            integer_matmul(site, weight, *eight_bit.dynamic(index, source).outputs)
+        elif site.layer.writes is None:
+            integers = eight_bit.integers(index, source)
+            integer_matmul(site, weight, integers, eight_bit.scale(index), eight_bit.grid(index)[1])
+        else:
+            operands = eight_bit.integers(index, source), *eight_bit.grid(index)
+            integer_conv(site, weight, operands, eight_bit.grid(site.layer.writes))
+
+    def _serve_other_readers(self) -> None:
+        """Whatever else reads a weight gets the INT8 one too, unless a layer keeps it in float anyway."""
+        kept = {layer.weight for layer in self.plan.layers if self.rungs[layer.name] == "float"}
+        for name, weight in self.weights.items():
+            for reader, slot in list(self.values[name].uses()) if name not in kept else ():
+                reader.replace_input_with(slot, weight.floats)

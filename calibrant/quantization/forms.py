@@ -1,0 +1,86 @@
+"""The nodes that one dense or Conv layer becomes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant.graph.edit import Editor
+from calibrant.graph.scopes import sole_reader
+from calibrant.quantization.cursor import Cursor, Operand, reroute
+from calibrant.quantization.held_weights import HeldWeight
+from calibrant.quantization.plan import Layer
+from calibrant.quantization.rounding import Floats
+from calibrant.quantization.tags import tag
+
+INT32 = np.iinfo(np.int32)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A layer about to be rewritten."""
+
+    editor: Editor
+    layer: Layer
+    node: ir.Node
+    gain: Floats
+    """What each output channel is multiplied by, on behalf of the variable that it becomes."""
+    bias: Floats
+
+    @property
+    def write(self) -> Cursor:
+        return Cursor(self.editor, self.layer.node, before=self.node)
+
+    @property
+    def last(self) -> ir.Node:
+        """The node that adds the bias."""
+        added = self.layer.op == "MatMul" and self.layer.has_bias
+        last = sole_reader(self.node.outputs[0]) if added else self.node
+        assert last is not None
+        return last
+
+    def turned(self, weight: ir.Value) -> ir.Value:
+        """[inputs, outputs]. Runtimes transpose a constant at load."""
+        return self.write("Transpose", weight, perm=[1, 0]) if self.layer.axis == 0 else weight
+
+
+def float_operator(site: Site, weight: ir.Value) -> None:
+    """Keeps the source's operator, with another weight and bias."""
+    node, last = site.node, site.last
+    node.replace_input_with(1, site.turned(weight) if node.op_type == "MatMul" else weight)
+    if node.op_type != "MatMul":
+        node.attributes.pop("beta", None)
+        node.resize_inputs(3)
+        node.replace_input_with(2, site.write.constant(site.bias, "bias"))
+    elif last is not node:
+        last.replace_input_with(int(last.inputs[0] is node.outputs[0]), site.write.constant(site.bias, "bias"))
+    elif site.bias.any():
+        product = node.outputs[0]
+        last = reroute(product, lambda: Cursor.following(site.editor, product)("Add", product, site.bias)).producer() or node
+    tag(node, site.layer.name)
+    tag(last, site.layer.name)
+
+
+def integer_matmul(site: Site, weight: HeldWeight, integers: ir.Value, scale: ir.Value, zero_point: Operand) -> None:
+    """MatMulInteger -> Cast -> Mul(scale x steps) -> Add, which ONNX Runtime runs as one kernel."""
+    write = site.write
+    steps = weight.rounded.steps * site.gain * np.float32(site.node.attributes.get_float("alpha", 1.0))
+    values = [write("MatMulInteger", integers, site.turned(weight.integers), zero_point, np.int8(0))]
+    values.append(write("Cast", values[-1], to=int(ir.DataType.FLOAT)))
+    values.append(write("Mul", values[-1], write("Mul", scale, steps)))
+    values.append(write("Add", values[-1], site.bias))
+    for value in values:
+        tag(value.producer(), site.layer.name)
+    site.editor.take_over(site.last.outputs[0], values[-1])
+
+
+def integer_conv(site: Site, weight: HeldWeight, source: tuple[Operand, ...], result: tuple[Operand, ...]) -> None:
+    """Makes the Conv a QLinearConv. `source` is the input with its scale and zero point; `result` has the output's."""
+    steps = weight.rounded.steps * site.gain
+    bias = np.clip(np.rint(site.bias / (steps.astype(np.float64) * np.asarray(source[1]))), INT32.min, INT32.max)
+    operands = [*source, weight.integers, steps, np.int8(0), *result, bias.astype(np.int32)]
+    site.node.op_type = "QLinearConv"
+    site.node.resize_inputs(len(operands))
+    for index, operand in enumerate(operands):
+        site.node.replace_input_with(index, site.write.constant(operand))
+    tag(site.node, site.layer.name)
