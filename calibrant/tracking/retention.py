@@ -25,6 +25,8 @@ def sweep_home(home: Path, options: RetentionOptions, *, dry_run: bool = False) 
 
     def registered_runs() -> set[str]:
         with closing(Tracker(home)) as tracker:
+            if not dry_run:
+                tracker.call("calibrant.tracking.stale:close_stale_runs")
             # A registry that this command was not pointed at cannot be asked, so its models are taken to be in use.
             elsewhere = {path.name for path in registrations_folder(store).glob("*") if path.read_text() != tracker.uri}
             return elsewhere | set(tracker.call("calibrant.tracking.registry:registered_runs"))
