@@ -7,7 +7,7 @@ import traceback
 
 import typer
 
-from calibrant.cli import gc, plan, run, serve, trigger, verify
+from calibrant.cli import diff, export, gc, inspect, plan, run, serve, trigger, verify
 from calibrant.errors import CalibrantError, InputError, exit_code_of, explain, redact
 
 INTERRUPTED = 130
@@ -16,6 +16,9 @@ COMMANDS = (
     plan.plan,
     serve.serve,
     trigger.trigger,
+    inspect.inspect,
+    diff.diff,
+    export.export,
     verify.verify,
     gc.gc,
 )

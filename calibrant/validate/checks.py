@@ -25,6 +25,14 @@ class Check(Record):
     gated: bool = True
     """False for a figure that is only reported."""
 
+    @property
+    def is_failure(self) -> bool:
+        return self.gated and not self.passed
+
+    @property
+    def mark(self) -> str:
+        return "FAIL" if self.is_failure else "pass" if self.gated else "info"
+
 
 def fidelity_checks(deviation: Deviation, options: GateOptions) -> Iterator[tuple[Check, float]]:
     """Each check on an output or part, with its error over the error allowed."""

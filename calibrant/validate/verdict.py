@@ -38,7 +38,7 @@ class Verdict(Document):
 
     @property
     def failures(self) -> list[str]:
-        return [check.message for check in self.checks if check.gated and not check.passed]
+        return [check.message for check in self.checks if check.is_failure]
 
 
 def judge(
@@ -50,7 +50,7 @@ def judge(
     if measured.metric:
         checks.append(_metric_check(measured.metric, options))
     checks += [_share_check(covered, options), _speed_check(timed)]
-    failed = {check.name for check in checks if check.gated and not check.passed}
+    failed = {check.name for check in checks if check.is_failure}
     at_fault = layers_at_fault(covered) if failed - {"speed", "int8_share"} else ()
     sizes = model_bytes(store, source), model_bytes(store, emitted)
     return Verdict(

@@ -1,0 +1,1 @@
+"""What `inspect`, `diff` and `export` find out about models, runs and artifacts."""

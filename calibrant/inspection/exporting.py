@@ -1,0 +1,82 @@
+"""Writes a stored graph or a run's report to a file. A model that did not pass is written only on request."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from calibrant.errors import GateError, InputError
+from calibrant.graph.destination import check_destination
+from calibrant.graph.export import write_file, write_model
+from calibrant.graph.source import model_files
+from calibrant.inspection.references import REGISTRY, Artifact, StoredRun, registered_run, resolve
+from calibrant.report.account import Account
+from calibrant.report.page import render_page
+from calibrant.store.documents import Record
+from calibrant.store.runs import RunRecord, all_runs
+from calibrant.store.store import Store
+
+
+class Export(Record):
+    files: tuple[Path, ...]
+    run: str | None
+    gate: str | None
+    """`passed`, `failed` or `unjudged`; None for a float graph, which no gate applies to."""
+    warning: str | None = None
+
+
+def export(text: str, home: Path, out: Path | None, *, allow_failed: bool) -> Export:
+    found = registered_run(text, home) if text.startswith(REGISTRY) else resolve(text, home)
+    if isinstance(found, Path):
+        raise InputError(f"{text} is a model file already. Name a run or an artifact: `calibrant inspect` lists runs.")
+    with found.store.lease():
+        if out and out.suffix.lower() == ".html":
+            return _export_report(found, out)
+        return _export_graph(found.graph(), out, allow_failed)
+
+
+def _export_report(found: StoredRun | Artifact, out: Path) -> Export:
+    if not isinstance(found, StoredRun) or not found.record.artifact("verdict"):
+        raise InputError("Only a run that reached a verdict has a report.")
+    _check_out(found.store, out)
+    page = render_page(Account.of(found.store, found.record))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_file(out, [page.encode()])
+    return Export(files=(out,), run=found.record.id, gate=found.record.status)
+
+
+def _export_graph(graph: Artifact, out: Path | None, allow_failed: bool) -> Export:
+    run, is_float = _latest_run_with(graph)
+    gate, warning = (None, None) if is_float else _standing(graph.store, run)
+    if warning and not allow_failed:
+        raise GateError(f"{warning} To write it all the same, add --allow-failed.")
+    out = out or Path(f"{'fp32' if is_float else 'int8' if gate == 'passed' else gate}-{graph.ref[:12]}.onnx")
+    _check_out(graph.store, out)
+    files = write_model(graph.store, graph.ref, out)
+    return Export(files=tuple(files), run=run.id if run else None, gate=gate, warning=warning)
+
+
+def _latest_run_with(graph: Artifact) -> tuple[RunRecord | None, bool]:
+    """Also whether the graph is known to be a float one."""
+    for run in [graph.run] if graph.run else reversed(all_runs(graph.store)):
+        if steps := [use.name for use in run.steps if use.artifact == graph.ref]:
+            return run, "emit" not in steps
+    return None, False
+
+
+def _standing(store: Store, run: RunRecord | None) -> tuple[str, str | None]:
+    verdict = Account.of(store, run).verdict if run else None
+    if verdict is None:
+        return "unjudged", "This model was never judged by the gate."
+    if verdict.passed:
+        return "passed", None
+    return "failed", f"This model failed the gate: {'; '.join(verdict.failures)}."
+
+
+def _check_out(store: Store, out: Path) -> None:
+    sources: list[Path] = []
+    if out.is_file():
+        if out.suffix.lower() not in (".onnx", ".html"):
+            raise InputError(f"--out {out} exists, and is neither a model nor a report. Name another file.")
+        for model in {run.model for run in all_runs(store)}:
+            with suppress(InputError):
+                sources += model_files(Path(model))
+    check_destination(out, sources)

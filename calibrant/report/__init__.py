@@ -1,0 +1,1 @@
+"""One HTML page that tells all about a run."""

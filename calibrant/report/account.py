@@ -1,0 +1,139 @@
+"""What a run's artifacts say, gathered for the report and for `inspect`. A step that did not run gives nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self, TypeVar
+
+import numpy as np
+import onnx
+
+from calibrant.calibrate.statistics import Statistics, get_ranges
+from calibrant.data.splitting import Splits
+from calibrant.quantization.coverage import Coverage, LayerResult
+from calibrant.quantization.fit import Fit
+from calibrant.quantization.plan import INTEGER_RUNGS
+from calibrant.report.operators import count_changes, count_operators
+from calibrant.search.choice import Choice
+from calibrant.store.documents import Document, Record, get_table
+from calibrant.store.runs import RunRecord, StepUse
+from calibrant.store.store import Ref, Store
+from calibrant.validate.depth import Depth
+from calibrant.validate.verdict import Verdict
+
+Kind = TypeVar("Kind", bound=Document)
+
+
+class Layer(LayerResult):
+    sqnr_db: float | None
+    """At its output."""
+
+    @property
+    def why(self) -> str:
+        is_missed = self.precision in INTEGER_RUNGS and not self.integer_kernel
+        return "; ".join(filter(None, [self.reason, "the runtime computes it in float" * is_missed]))
+
+
+class Scale(Record):
+    """One variable's range in calibration, and how it would be held in 8 bits."""
+
+    variable: str
+    seen_low: float
+    seen_high: float
+    clip_low: float
+    clip_high: float
+    scale: float
+    zero_point: int
+    per_channel: bool
+    """Whether channels have their own factors or shifts. The clip points are then the outermost ones."""
+
+
+class PassChange(Record):
+    name: str
+    changed: bool
+    nodes_before: int
+    nodes_after: int
+    operators: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Account:
+    store: Store
+    id: str | None
+    model: str
+    target: str
+    steps: Sequence[StepUse]
+    notes: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, store: Store, run: RunRecord) -> Self:
+        return cls(store, run.id, run.model, run.target, run.steps)
+
+    @cached_property
+    def made(self) -> dict[str, Ref]:
+        return {use.name: use.artifact for use in self.steps}
+
+    def document(self, kind: type[Kind], step: str) -> Kind | None:
+        return kind.get(self.store, self.made[step]) if step in self.made else None
+
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        return self.document(Verdict, "verdict")
+
+    @cached_property
+    def choice(self) -> Choice | None:
+        return self.document(Choice, "search")
+
+    @cached_property
+    def all_notes(self) -> tuple[str, ...]:
+        documents = (self.document(Splits, "split"), self.verdict)
+        return tuple(dict.fromkeys((*self.notes, *(note for each in documents if each for note in each.notes))))
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        coverage, depth = self.document(Coverage, "coverage"), self.document(Depth, "depth")
+        figures = depth.sqnr_db if depth else {}
+        return [Layer(**dict(layer), sqnr_db=figures.get(layer.name)) for layer in coverage.layers] if coverage else []
+
+    @cached_property
+    def scales(self) -> list[Scale]:
+        fit, statistics = self.document(Fit, "fit"), self.document(Statistics, "merge-statistics")
+        if not (fit and statistics):
+            return []
+        ranges, table = get_ranges(self.store, statistics.ranges), get_table(self.store, fit.scales)
+        channels = zip(table["factors"], table["shifts"], strict=True)
+        return [
+            Scale(
+                **row,
+                seen_low=ranges[row["index"]].low.min(),
+                seen_high=ranges[row["index"]].high.max(),
+                per_channel=bool(np.any(factors.values.to_numpy() != 1) or np.any(shifts.values.to_numpy())),
+            )
+            for row, (factors, shifts) in zip(table.drop(["factors", "shifts"]).to_pylist(), channels, strict=True)
+        ]
+
+    @cached_property
+    def float_graphs(self) -> list[tuple[str, Ref]]:
+        """The source model, then the graph after each pass."""
+        return [(use.name, use.artifact) for use in self.steps if use.artifact.endswith(".onnx") and _is_float(use)]
+
+    def graph(self, ref: Ref) -> onnx.ModelProto:
+        return onnx.ModelProto.FromString(self.store.path(ref).read_bytes())
+
+    @cached_property
+    def passes(self) -> list[PassChange]:
+        counts = {ref: count_operators(self.graph(ref)) for ref in {ref for _, ref in self.float_graphs}}
+        return [
+            PassChange(
+                name=name,
+                changed=before != after,
+                nodes_before=sum(counts[before].values()),
+                nodes_after=sum(counts[after].values()),
+                operators=count_changes(counts[before], counts[after]),
+            )
+            for (_, before), (name, after) in zip(self.float_graphs, self.float_graphs[1:], strict=False)
+        ]
+
+
+def _is_float(use: StepUse) -> bool:
+    return use.name not in ("check-passes", "emit")

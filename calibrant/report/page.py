@@ -1,0 +1,73 @@
+"""Fills in the report's template. The page needs no other file, and no network."""
+
+from collections import Counter
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from calibrant.errors import printable
+from calibrant.graph.memory import MemoryPlan
+from calibrant.quantization.plan import Plan
+from calibrant.report import charts, drawing, figures, units
+from calibrant.report.account import Account
+from calibrant.results import Outcome
+from calibrant.store.store import Store
+from calibrant.validate.accuracy import Accuracy
+from calibrant.validate.depth import Depth
+from calibrant.validate.speed import Timing
+from calibrant.validate.tally import decibels
+
+PRECISIONS = {
+    "static": "INT8 weights and inputs, with scales from calibration",
+    "dynamic": "INT8 weights and inputs, with the inputs' scales found at run time",
+    "weights": "INT8 weights, float compute",
+    "float": "not quantized",
+}
+
+
+def render_report(store: Store, outcome: Outcome) -> str:
+    """The page of a run that reached a verdict, passed or failed."""
+    facts = outcome.mlflow_run_id, outcome.model, outcome.target, outcome.steps, outcome.notes
+    return render_page(Account(store, *facts))
+
+
+def render_page(run: Account) -> str:
+    plan, choice = run.document(Plan, "plan"), run.choice
+    assert plan and choice
+    precisions = {layer.node: choice.rungs[layer.name] for layer in plan.layers}
+    template = _environment().get_template("report.html")
+    return template.render(
+        run=run,
+        verdict=run.verdict,
+        accuracy=run.document(Accuracy, "accuracy"),
+        timing=run.document(Timing, "speed"),
+        depth=run.document(Depth, "depth"),
+        memory=[run.document(MemoryPlan, f"plan-memory-{kind}") for kind in ("fp32", "int8")],
+        precisions=PRECISIONS,
+        layer_counts=Counter(choice.rungs.values()),
+        depth_chart=figures.depth_chart(run.layers),
+        sensitivity_chart=figures.sensitivity_chart(run.layers),
+        range_chart=figures.range_chart(run.scales),
+        search_chart=figures.search_chart(choice.trials),
+        graph=drawing.draw(run.graph(run.float_graphs[-1][1]).graph, precisions),
+    )
+
+
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("calibrant.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_without_control_codes,
+    )
+    environment.filters.update(
+        size=units.size, figure=units.figure, signed_counts=units.signed_counts, decibels=decibels, format=format
+    )
+    environment.globals.update(charts=charts, drawing=drawing, exact_db=figures.EXACT_DB)
+    return environment
+
+
+def _without_control_codes(value: object) -> object:
+    """Markup, which the macros return, is a subclass and must stay one."""
+    return printable(value) if type(value) is str and not value.isprintable() else value

@@ -1,0 +1,15 @@
+"""Numbers as people read them."""
+
+
+def size(count: float) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def signed_counts(changes: dict[str, int]) -> str:
+    return ", ".join(f"{change:+} {name}" for name, change in changes.items())
