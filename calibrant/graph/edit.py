@@ -8,7 +8,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from calibrant.graph.names import Namer
-from calibrant.graph.scopes import bodies, is_read, walk
+from calibrant.graph.scopes import bodies, is_read, values_read, walk
 
 
 class Editor:
@@ -39,6 +39,12 @@ class Editor:
     ) -> ir.Value:
         """Adds a node with one output, and returns that."""
         return self.add_node(op, inputs, before=before, after=after, stem=stem, attributes=attributes).outputs[0]
+
+    def reduce(self, op: str, value: ir.Value, axes: list[int], **arguments: Any) -> ir.Value:
+        """Adds a reduction other than ReduceSum. Opset 18 moved their axes from an attribute to an input."""
+        if self.model.opset_imports[""] < 18:
+            return self.add(op, [value], axes=axes, **arguments)
+        return self.add(op, [value, self.integers(axes, f"{value.name}_axes")], **arguments)
 
     def add_node(
         self,
@@ -106,6 +112,24 @@ class Editor:
                 else:
                     drop_if_unread(value)
 
+    def release(self, *values: ir.Value | None) -> None:
+        """Removes whatever only served to make these values, where nothing reads them any more."""
+        for value in values:
+            if value is not None and (producer := value.producer()) is not None:
+                self.prune(producer)
+            else:
+                drop_if_unread(value)
+
+    def rewire(self, node: ir.Node, index: int, value: ir.Value) -> None:
+        """Gives a node another input, and releases the old one."""
+        old = node.inputs[index]
+        node.replace_input_with(index, value)
+        self.release(old)
+
+    def integers(self, numbers: ArrayLike, stem: str) -> ir.Value:
+        """A new INT64 initializer, as for a shape or axes."""
+        return self.constant(np.array(numbers, np.int64), stem)
+
     def _replace_output(self, old: ir.Value, new: ir.Value) -> None:
         graph = old.graph
         assert graph is not None
@@ -122,9 +146,8 @@ class Editor:
 
 def detach(node: ir.Node) -> list[ir.Value]:
     """Takes a node out of its graph, and returns the values that it and its bodies read."""
-    readers = [node, *(inner for body in bodies(node) for inner in walk(body))]
-    read = [value for reader in readers for value in reader.inputs if value is not None]
-    for reader in readers:
+    read = values_read(node)
+    for reader in (node, *(inner for body in bodies(node) for inner in walk(body))):
         for index in range(len(reader.inputs)):
             reader.replace_input_with(index, None)
     assert node.graph is not None

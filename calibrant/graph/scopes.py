@@ -83,3 +83,16 @@ def producer_of(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     """An optional input, whether it is omitted by an empty name or by a short list."""
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def values_read(node: ir.Node) -> list[ir.Value]:
+    """What the node reads, with what its bodies read at any depth."""
+    readers = [node, *(inner for body in bodies(node) for inner in walk(body))]
+    return [value for reader in readers for value in reader.inputs if value is not None]

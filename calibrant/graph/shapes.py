@@ -7,7 +7,7 @@ just fill the gaps that inference leaves, and only if none of them contradicts i
 import onnx
 import onnx_ir as ir
 
-from calibrant.graph.scopes import defined_values, scopes
+from calibrant.graph.scopes import bodies, defined_values, is_op, scopes
 from calibrant.graph.signature import dimension_of
 from calibrant.graph.weights import all_graphs
 from calibrant.store.graphs import INLINE_BYTES
@@ -86,6 +86,8 @@ def _describe(graph: ir.Graph, proto: onnx.GraphProto, opsets: dict[str, int]) -
             for value in node.outputs:
                 if value.name and value.type is not None:
                     _declare(proto.value_info.add(), value)
+        elif is_op(node, "Loop"):
+            _declare_carried(node, proto)
     for value in constants:
         tensor = value.const_value
         if tensor is None or value.is_graph_input():
@@ -99,6 +101,16 @@ def _describe(graph: ir.Graph, proto: onnx.GraphProto, opsets: dict[str, int]) -
             )
     for value in graph.outputs:
         proto.output.add(name=value.name)
+
+
+def _declare_carried(loop: ir.Node, proto: onnx.GraphProto) -> None:
+    """ONNX forgets even the ranks of loop-carried values, though the body declares them."""
+    [body] = bodies(loop)
+    for entry, end, result in zip(body.inputs[2:], body.outputs[1:], loop.outputs, strict=False):
+        is_ranked = entry.shape is not None and end.shape is not None and len(entry.shape) == len(end.shape)
+        if result.name and is_ranked and isinstance(entry.type, ir.TensorType):
+            unsized = [None] * len(entry.shape or ())
+            proto.value_info.append(onnx.helper.make_tensor_value_info(result.name, entry.type.dtype, unsized))
 
 
 def _declare(proto: onnx.ValueInfoProto, value: ir.Value) -> None:

@@ -3,21 +3,22 @@
 from calibrant.config.passes import PassOptions
 from calibrant.errors import InputError
 from calibrant.passes.contract import Fact
-from calibrant.passes.registry import BUILT_IN, CANONICAL, FINISHING, REWRITING, find_pass
-
-NEEDED_BY_QUANTIZATION = (*CANONICAL, Fact.SHAPES)
+from calibrant.passes.registry import BUILT_IN, FINISHING, OPTIONAL, REWRITING, SHAPED, find_pass
 
 
-def pass_names(options: PassOptions, keep: tuple[str, ...] = ()) -> tuple[str, ...]:
-    """The passes to run, each once. Those in `keep` run even if the options skip them."""
-    for name in (*options.skip, *options.extra, *options.order, *keep):
+def pass_names(options: PassOptions) -> tuple[str, ...]:
+    """The passes to run, each once."""
+    for name in (*options.skip, *options.extra, *options.order):
         find_pass(name)
-    wanted = (*options.extra, *keep)
     if options.order:
-        listed = (*options.order, *wanted)
+        listed = (*options.order, *options.extra)
     else:
-        listed = (*REWRITING, *(name for name in wanted if name not in BUILT_IN), *FINISHING)
-    names = tuple(name for name in dict.fromkeys(listed) if name in keep or name not in options.skip)
+        listed = (
+            *(name for name in REWRITING if name not in OPTIONAL or name in options.extra),
+            *(name for name in options.extra if name not in BUILT_IN),
+            *FINISHING,
+        )
+    names = tuple(name for name in dict.fromkeys(listed) if name not in options.skip)
     _check_order(names)
     return names
 
@@ -38,4 +39,4 @@ def _check_order(names: tuple[str, ...]) -> None:
         require(current.needs, f"The pass {name!r}")
         broken_by |= dict.fromkeys(facts.intersection(current.breaks), name)
         facts = facts.difference(current.breaks).union(current.gives)
-    require(NEEDED_BY_QUANTIZATION, "Quantization")
+    require(SHAPED, "Quantization")

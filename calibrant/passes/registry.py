@@ -8,6 +8,7 @@ from calibrant.passes.contract import Fact, Pass
 
 ENTRY_POINT_GROUP = "calibrant.passes"
 CANONICAL = (Fact.INLINED, Fact.OPSET, Fact.INITIALIZERS, Fact.FLOAT32, Fact.NAMES, Fact.FOLDED)
+SHAPED = (*CANONICAL, Fact.SHAPES)
 
 
 def _built_in(
@@ -27,23 +28,32 @@ REWRITING = dict(
         _built_in("widen-fp16", needs=(Fact.OPSET, Fact.INITIALIZERS), gives=(Fact.FLOAT32,)),
         _built_in("fold-constants", needs=(Fact.OPSET, Fact.INITIALIZERS), gives=(Fact.FOLDED, Fact.SHAPES)),
         _built_in("remove-identities", needs=(Fact.OPSET, Fact.INITIALIZERS)),
+        _built_in("simplify-shapes", needs=SHAPED),
         _built_in("merge-subexpressions", needs=(Fact.INITIALIZERS,)),
-        _built_in("fuse-layernorm", needs=(*CANONICAL, Fact.SHAPES)),
-        _built_in("fuse-gelu", needs=(*CANONICAL, Fact.SHAPES)),
-        _built_in("fuse-hardswish", needs=(*CANONICAL, Fact.SHAPES)),
+        _built_in("fuse-layernorm", needs=SHAPED),
+        _built_in("fuse-gelu", needs=SHAPED),
+        _built_in("fuse-hardswish", needs=SHAPED),
+        _built_in("mark-agnostic", needs=(Fact.INLINED,), gives=(Fact.AGNOSTIC,)),
+        _built_in("sink-transposes", needs=(*SHAPED, Fact.AGNOSTIC)),
         _built_in("fold-pads", needs=CANONICAL),
         _built_in("fold-batchnorm", needs=CANONICAL),
-        _built_in("simplify-shapes", needs=(*CANONICAL, Fact.SHAPES)),
-        _built_in("unflatten-gemm", needs=(*CANONICAL, Fact.SHAPES)),
-        _built_in("drop-unread-rows", needs=(*CANONICAL, Fact.SHAPES)),
+        _built_in("unflatten-gemm", needs=SHAPED),
+        _built_in("remove-nan-guards", needs=SHAPED),
+        _built_in("fold-scales", needs=SHAPED),
+        _built_in("drop-unread-rows", needs=SHAPED),
+        _built_in("merge-matmuls", needs=CANONICAL),
+        _built_in("skip-padding", needs=SHAPED),
         _built_in("unfuse-residuals", needs=CANONICAL),
     ]
 )
+# These run only when `passes.extra` names them.
+OPTIONAL = ("merge-matmuls",)
 # These tidy up, after users' passes too.
 FINISHING = dict(
     [
         _built_in("remove-dead-code"),
         _built_in("infer-shapes", needs=(Fact.INLINED,), gives=(Fact.SHAPES,)),
+        _built_in("plan-memory", needs=(Fact.SHAPES,)),
     ]
 )
 BUILT_IN = REWRITING | FINISHING

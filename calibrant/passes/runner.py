@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calibrant.config.passes import PassOptions
 from calibrant.errors import CalibrantError
 from calibrant.graph.evaluation import open_plainly
 from calibrant.graph.names import make_names_unique
@@ -28,7 +27,7 @@ MOST_NOISE_OF_FP16 = 1e-3
 MOST_DISAGREEMENT = 0.01
 
 
-def run_pass(store: Store, *, graph: Ref, name: str, options: PassOptions | None = None) -> Ref:
+def run_pass(store: Store, *, graph: Ref, name: str) -> Ref:
     """The graph after the named pass. A pass with nothing to do gives the same reference."""
     rewrite = _rewrite_of(name)
     model = get_graph(store, graph)
@@ -104,6 +103,11 @@ def _agree(expected: Any, actual: Any, most_noise: float) -> bool:
     finite = np.isfinite(expected)
     if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
         return False
-    signal = expected[finite].astype(np.float64)
-    noise = signal - actual[finite]
-    return bool(noise @ noise <= most_noise * (signal @ signal) + 1e-12 * signal.size)
+    if not finite.all():
+        expected, actual = expected[finite], actual[finite]
+    return _energy(expected - actual) <= most_noise * _energy(expected) + 1e-12 * expected.size
+
+
+def _energy(array: NDArray[Any]) -> float:
+    """Summed in FP64 without a copy in FP64: a decoder's logits are large."""
+    return float(np.einsum("i,i", array.ravel(), array.ravel(), dtype=np.float64))

@@ -5,12 +5,11 @@ import onnx_ir as ir
 
 from calibrant.graph.dims import Dim, Dims, constant_target
 from calibrant.graph.edit import Editor
-from calibrant.graph.operators import BROADCASTING, RESHAPING, integers_of, slices_of
+from calibrant.graph.operators import BROADCASTING, RESHAPING, integers_of, permutation_of, slices_of
 from calibrant.graph.scopes import is_op, producer_of, walk
 from calibrant.graph.shape_values import WIDE_INTEGERS
 from calibrant.graph.shapes import infer_shapes
 from calibrant.graph.symbolic import Symbolic
-from calibrant.passes.rewiring import release
 from calibrant.store.store import Store
 
 # A constant shape lets inference go further, which can make more shapes constant.
@@ -38,10 +37,11 @@ class _Simplifier:
 
     def run(self) -> bool:
         changed = False
+        rules = self._bypass, self._fold, self._turn_in_place, self._reshape, self._skip_expands
         for node in list(walk(self.model.graph)):
             if node.domain == "" and node.inputs and node.outputs:
-                changed |= self._bypass(node) or self._fold(node) or self._reshape(node) or self._skip_expands(node)
-        release(self.editor, self.released)
+                changed |= any(rule(node) for rule in rules)
+        self.editor.release(*self.released)
         return changed
 
     def _bypass(self, node: ir.Node) -> bool:
@@ -92,6 +92,21 @@ class _Simplifier:
             self.lengths[dim, rank] = length
         return self.lengths[dim, rank]
 
+    def _turn_in_place(self, node: ir.Node) -> bool:
+        """Exporters swap the last two axes by merging the others into one, transposing, and splitting them again."""
+        transpose = producer_of(node.inputs[0], "Transpose") if is_op(node, "Reshape") else None
+        merge = None if transpose is None else producer_of(transpose.inputs[0], "Reshape")
+        if transpose is None or merge is None or permutation_of(transpose, 3) != (0, 2, 1):
+            return False
+        source, merged, result = map(self.known.dims, (merge.inputs[0], merge.outputs[0], node.outputs[0]))
+        if not source or not merged or merged[1:] != source[-2:] or result != (*source[:-2], *merged[:0:-1]):
+            return False
+        order = [*range(len(source) - 2), len(source) - 1, len(source) - 2]
+        turned = self.editor.add_node("Transpose", merge.inputs[:1], before=node, attributes={"perm": order})
+        self.known.visit(turned)
+        self._replace(node, turned.outputs[0])
+        return True
+
     def _reshape(self, node: ir.Node) -> bool:
         """Gives a Reshape a constant shape, and lets it read past the reshaping before it."""
         result = self.known.dims(node.outputs[0])
@@ -121,7 +136,7 @@ class _Simplifier:
     def _constant(self, target: list[int]) -> ir.Value:
         key = tuple(target)
         if key not in self.targets:
-            self.targets[key] = self.editor.constant(np.array(target, np.int64), "shape")
+            self.targets[key] = self.editor.integers(target, "shape")
         return self.targets[key]
 
     def _skip_expands(self, node: ir.Node) -> bool:
