@@ -7,16 +7,21 @@ from calibrant.store.documents import Record
 from calibrant.store.runs import Status, StepUse
 
 
-class CheckResult(Record):
+class Check(Record):
     name: str
+    """`kl`, `sqnr`, `worst_rows`, `centred_sqnr`, `agreement`, `finite`, `shape`, `metric`, `int8_share` or `speed`."""
     passed: bool
-    gated: bool
+    gated: bool = True
     """False for a figure that is only reported."""
     message: str
 
     @property
+    def is_failure(self) -> bool:
+        return self.gated and not self.passed
+
+    @property
     def mark(self) -> str:
-        return "info" if not self.gated else "pass" if self.passed else "FAIL"
+        return "FAIL" if self.is_failure else "pass" if self.gated else "info"
 
 
 class Registration(Record):
@@ -47,7 +52,7 @@ class Outcome(Record):
     """A passed model in MLflow, for `mlflow.pyfunc.load_model`."""
     registration: Registration | None = None
     metrics: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
-    checks: tuple[CheckResult, ...] = ()
+    checks: tuple[Check, ...] = ()
     changed_rows: tuple[int, ...] = ()
     """The gate's rows whose outputs changed most, worst first."""
     changed_places: tuple[str, ...] = ()

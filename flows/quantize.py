@@ -152,7 +152,9 @@ def validate(trail: Trail, calibrated: Calibrated, target: Target, emitted: Ref,
         metric_source=metric_source(job.gate.metric),
     )
     rows = calibrated.inputs.splits.gate
-    validation.measure_depth(trail, graph=calibrated.graph, emitted=emitted, plan=calibrated.plan, rows=rows)
+    depth = validation.measure_depth(
+        trail, graph=calibrated.graph, emitted=emitted, plan=calibrated.plan, fit=trail.artifacts["fit"], rows=rows
+    )
     timing = validation.measure_speed(
         trail,
         source=source,
@@ -167,5 +169,12 @@ def validate(trail: Trail, calibrated: Calibrated, target: Target, emitted: Ref,
     graphs.plan_memory.named("plan-memory-fp32")(trail, graph=source, shapes=shapes)
     graphs.plan_memory.named("plan-memory-int8")(trail, graph=emitted, shapes=shapes)
     validation.judge(
-        trail, source=source, emitted=emitted, accuracy=accuracy, timing=timing, coverage=coverage, options=job.gate
+        trail,
+        source=source,
+        emitted=emitted,
+        accuracy=accuracy,
+        depth=depth,
+        timing=timing,
+        coverage=coverage,
+        options=job.gate,
     )

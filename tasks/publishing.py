@@ -10,7 +10,7 @@ from prefect.artifacts import create_markdown_artifact
 from calibrant.errors import redact
 from calibrant.graph.export import write_model
 from calibrant.graph.memory import MemoryPlan
-from calibrant.results import CheckResult, Outcome
+from calibrant.results import Outcome
 from calibrant.store.store import Ref, Store, sync
 from calibrant.tasks.run import Run
 from calibrant.tasks.step import as_task
@@ -32,7 +32,7 @@ def judged_outcome(trail: Trail, model: str, target: str) -> Outcome:
         target=target,
         tracking_uri=trail.run.tracker.uri,
         metrics=verdict.metrics | peaks,
-        checks=tuple(CheckResult(**check.model_dump()) for check in verdict.checks),
+        checks=verdict.checks,
         changed_rows=verdict.changed_rows,
         changed_places=verdict.changed_places,
         advice=verdict.advice,

@@ -10,6 +10,7 @@ from rich.text import Text
 from calibrant.config.job import Job
 from calibrant.config.loading import resolve_home
 from calibrant.errors import printable
+from calibrant.report.units import size
 from calibrant.results import Outcome, Result
 from calibrant.services.served import served
 
@@ -36,7 +37,7 @@ def _lines(outcome: Outcome, job: Job) -> Iterator[tuple[str, str]]:
         yield "pass", f"{len(unshown)} more checks of the outputs"
 
     def change(figure: str) -> str:
-        return " to ".join(_size(metrics[f"{figure}_{kind}_bytes"]) for kind in ("fp32", "int8"))
+        return " to ".join(size(metrics[f"{figure}_{kind}_bytes"]) for kind in ("fp32", "int8"))
 
     yield "size", f"{change('size')} ({metrics['size_ratio']:.2f}x); peak activations {change('peak_activations')}"
     if outcome.changed_places:
@@ -52,7 +53,3 @@ def _lines(outcome: Outcome, job: Job) -> Iterator[tuple[str, str]]:
     is_up = outcome.tracking_uri.startswith("http") or served(job.home)
     hint = "" if is_up else f" (`calibrant serve{home}` starts the UI)"
     yield "run", f"{outcome.run_url}{hint}" if outcome.run_url else f"{outcome.mlflow_run_id} in {outcome.tracking_uri}"
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

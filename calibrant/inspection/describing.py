@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from calibrant.errors import InputError
 from calibrant.inspection.artifacts import describe_artifact
 from calibrant.inspection.graph_diff import diff_graphs
 from calibrant.inspection.models import ModelFile

@@ -86,7 +86,7 @@ def _data_needed(signature: Signature, path: Path) -> Iterator[str]:
         yield f"A folder of images, prepared as in {prepared_by('preprocessor_config.json', 'reading.image')}."
     yield f"Tensors in .npz, Parquet or Arrow, with {'; '.join(map(describe, needed))}."
     if derived := [name for name in layout.inputs if name in layout.derivable]:
-        yield f"If the data lacks them, {', '.join(derived)} are made from the tokens."
+        yield f"Made from the tokens, unless the data has it: {', '.join(derived)}."
     if layout.class_count:
         yield f"For accuracy, a column `label` with class numbers from 0 to {max(layout.class_count, 2) - 1}."
 

@@ -7,10 +7,10 @@ from typing import Any
 from calibrant.errors import InputError
 from calibrant.inspection.references import StoredRun
 from calibrant.report.account import Account, Layer, Scale
+from calibrant.results import Check
 from calibrant.store.documents import Record
 from calibrant.store.runs import RunRecord, Status, StepUse
 from calibrant.store.steps import read_step, refs_in
-from calibrant.validate.checks import Check
 
 INPUTS = {"load-model": "model", "load-data": "data", "load-eval": "eval"}
 

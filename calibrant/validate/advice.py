@@ -6,22 +6,34 @@ from json import dumps
 
 from calibrant.quantization.coverage import Coverage
 from calibrant.validate.accuracy import Accuracy
+from calibrant.validate.depth import Depth
 
 LAYERS_NAMED = 5
+# A layer with a smaller share than this of the worst one's noise is not worth its float weights.
+LEAST_BLAME = 0.1
 INACCURATE = frozenset({"kl", "sqnr", "worst_rows", "agreement", "finite", "shape", "metric"})
 
 
-def layers_at_fault(coverage: Coverage) -> tuple[str, ...]:
+def layers_at_fault(coverage: Coverage, depth: Depth) -> tuple[str, ...]:
     """The quantized layers that the outputs feel most, by names that `layers.exclude` accepts."""
-    felt = [layer for layer in coverage.layers if layer.precision != "float" and layer.sensitivity]
-    felt.sort(key=lambda layer: -(layer.sensitivity or 0))
-    return tuple(dict.fromkeys((*layer.origins, layer.name)[0] for layer in felt))[:LAYERS_NAMED]
+    quantized = [layer for layer in coverage.layers if layer.precision != "float"]
+    blame = {layer.name: layer.sensitivity for layer in quantized if layer.sensitivity} or _added_noise(depth)
+    ranked = sorted((layer for layer in quantized if layer.name in blame), key=lambda layer: -blame[layer.name])
+    worst = [layer for layer in ranked if blame[layer.name] >= LEAST_BLAME * blame[ranked[0].name]]
+    return tuple(dict.fromkeys((*layer.origins, layer.name)[0] for layer in worst))[:LAYERS_NAMED]
+
+
+def _added_noise(depth: Depth) -> dict[str, float]:
+    """Where the search measured no sensitivities: how much noisier each layer's output is than the one before."""
+    noises = [10 ** (-level / 10) for level in depth.sqnr_db.values()]
+    steps = zip(depth.sqnr_db, noises, [0, *noises], strict=False)
+    return {name: noise - before for name, noise, before in steps if noise > before}
 
 
 def advise(failed: set[str], at_fault: Sequence[str], accuracy: Accuracy, coverage: Coverage) -> Iterator[str]:
     if at_fault:
         setting = shlex.quote(f"layers.exclude={dumps(list(at_fault), ensure_ascii=False)}")
-        yield f"The outputs are most sensitive to {', '.join(at_fault)}. Keep them in float with --set {setting}."
+        yield f"The most error comes from {', '.join(at_fault)}. Keep them in float with --set {setting}."
     if failed & INACCURATE and any(layer.precision in ("static", "dynamic") for layer in coverage.layers):
         yield "Calibrate on more rows that are like the gate's, or keep the compute in float with --precision weights."
     if failed & {"worst_rows", "finite"}:

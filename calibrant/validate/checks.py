@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from calibrant.config.gate import GateOptions
-from calibrant.store.documents import Record
+from calibrant.results import Check
 from calibrant.validate.layout import CLASS_SCORES
 from calibrant.validate.tally import Deviation, decibels
 
@@ -15,23 +15,6 @@ SHARP_NATS = 0.25
 LEAST_SHARPNESS = 1e-5
 # Likewise where a smaller share of elements than this is not 0, as in the mask of a small object.
 DENSE_SHARE = 0.02
-
-
-class Check(Record):
-    name: str
-    """`kl`, `sqnr`, `worst_rows`, `centred_sqnr`, `agreement`, `finite`, `shape`, `metric`, `int8_share` or `speed`."""
-    passed: bool
-    message: str
-    gated: bool = True
-    """False for a figure that is only reported."""
-
-    @property
-    def is_failure(self) -> bool:
-        return self.gated and not self.passed
-
-    @property
-    def mark(self) -> str:
-        return "FAIL" if self.is_failure else "pass" if self.gated else "info"
 
 
 def fidelity_checks(deviation: Deviation, options: GateOptions) -> Iterator[tuple[Check, float]]:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from calibrant.config.gate import GateOptions
 from calibrant.graph.export import model_bytes
 from calibrant.quantization.coverage import Coverage
+from calibrant.results import Check
 from calibrant.store.documents import Document
 from calibrant.store.store import Ref, Store
 from calibrant.validate.accuracy import Accuracy
-from calibrant.validate.advice import advise, layers_at_fault
-from calibrant.validate.checks import Check, fidelity_checks
+from calibrant.validate.advice import INACCURATE, advise, layers_at_fault
+from calibrant.validate.checks import fidelity_checks
+from calibrant.validate.depth import Depth
 from calibrant.validate.layout import CLASS_SCORES
 from calibrant.validate.metrics import MetricResult
 from calibrant.validate.speed import Timing
@@ -42,7 +44,15 @@ class Verdict(Document):
 
 
 def judge(
-    store: Store, *, source: Ref, emitted: Ref, accuracy: Ref, timing: Ref, coverage: Ref, options: GateOptions
+    store: Store,
+    *,
+    source: Ref,
+    emitted: Ref,
+    accuracy: Ref,
+    depth: Ref,
+    timing: Ref,
+    coverage: Ref,
+    options: GateOptions,
 ) -> Ref:
     measured, timed, covered = Accuracy.get(store, accuracy), Timing.get(store, timing), Coverage.get(store, coverage)
     checks = [check for deviation in measured.deviations for check, _ in fidelity_checks(deviation, options)]
@@ -51,7 +61,7 @@ def judge(
         checks.append(_metric_check(measured.metric, options))
     checks += [_share_check(covered, options), _speed_check(timed)]
     failed = {check.name for check in checks if check.is_failure}
-    at_fault = layers_at_fault(covered) if failed - {"speed", "int8_share"} else ()
+    at_fault = layers_at_fault(covered, Depth.get(store, depth)) if failed & INACCURATE else ()
     sizes = model_bytes(store, source), model_bytes(store, emitted)
     return Verdict(
         passed=not failed,
