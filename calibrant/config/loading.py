@@ -19,7 +19,7 @@ from calibrant.errors import InputError
 
 # Settings of type `Path` are places too. These may be a URI, a glob or `module:function` instead.
 PLACES = {"model", "data", "eval", "reading.tokenizer", "reading.image.preprocessor"}
-NOT_A_PATH = re.compile(r"[a-z][a-z0-9]+:/.*|[\w.]+:[\w.]+")
+NOT_A_PATH = re.compile(r"[a-z][a-z0-9]+:/.*|[\w.]+(?<!\.py):[\w.]+")
 SHORT_KEYS = {"label": "reading.label", "metric": "gate.metric"}
 MISSING = {"model": "No model is named. Set `model` in the job file.", "data": "No samples are named. Give --data."}
 

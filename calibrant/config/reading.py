@@ -14,12 +14,14 @@ class ImageOptions(Section):
 
     resize: Side | tuple[Side, Side] | None = None
     """The length of the shorter side, or [height, width]."""
+    longest: Side | None = None
+    """The most that the longer side may be, where `resize` is the shorter one."""
     crop: Side | tuple[Side, Side] | None = None
     """The centre crop after resizing: one side, or [height, width]."""
     resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] | None = None
     """The resizing filter. Bilinear if nothing names one."""
     scale: PositiveFloat | None = None
-    """What pixels of 0 to 255 are multiplied by first. 1/255 if nothing names it."""
+    """What pixels of 0 to 255 are multiplied by first. 1/255 if only `mean` or `std` is set."""
     mean: float | tuple[float, ...] | None = None
     """Subtracted after scaling: one number, or one for each of the model's channels."""
     std: PositiveFloat | tuple[PositiveFloat, ...] | None = None
@@ -30,7 +32,7 @@ class ImageOptions(Section):
     """The order of the colours. RGB if nothing names it."""
     preprocessor: str | None = None
     """A `preprocessor_config.json` other than the one beside the model: a file or an hf:// address."""
-    max_images: PositiveInt = 4096
+    max_images: PositiveInt = 2048
     """Of more image files than this, a sample of this many is read."""
 
 
@@ -39,6 +41,10 @@ class ReadOptions(Section):
     """The column of labels, if it is not called `label`. False ignores labels."""
     classes: tuple[str, ...] | None = None
     """Class names in the order of the model's scores, where no `config.json` beside the model lists them."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """The column for an input of the model, where their names differ."""
+    constants: dict[str, float | tuple[float, ...]] = Field(default_factory=dict)
+    """An input's value in every row, such as a sample rate. One number fills the input's shape."""
     text: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)] | None = None
     """The column of text, or the two columns of a pair."""
     pairs: Literal["joint", "separate"] | None = None
@@ -71,13 +77,13 @@ class ReadOptions(Section):
 
 
 class SplitOptions(Section):
-    gate_share: float = Field(0.25, gt=0, lt=0.5)
+    gate_share: float = Field(default=0.25, gt=0, lt=0.5)
     """The share of the data that is held out for the gate when there is no evaluation data."""
-    choosing_share: float = Field(0.25, gt=0, le=0.5)
+    choosing_share: float = Field(default=0.25, gt=0, le=0.5)
     """The share of the data on which precisions are chosen."""
     max_statistics_rows: PositiveInt = 1024
     """The most rows that calibration reads."""
     max_choosing_rows: PositiveInt = 256
     """The most rows that the search reads."""
-    max_held_out_rows: int = Field(1024, ge=32)
+    max_held_out_rows: int = Field(default=1024, ge=32)
     """The most rows that are held out for the gate. Evaluation data is always used whole."""

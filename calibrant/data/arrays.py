@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from calibrant.data.batch import Array
-from calibrant.data.tables import UNNAMED, Record, Table, quoted
+from calibrant.data.tables import UNNAMED, Record, Table, positional_name, quoted
 from calibrant.errors import InputError
 
 MAX_READ_BYTES = 1 << 30
@@ -27,7 +27,7 @@ Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 class Column(NamedTuple):
     shape: tuple[int, ...]
-    """Of a list, only its length."""
+    """Of a list, its length and its first row's shape."""
     rows: Callable[[], Iterator[Any]]
     whole: Callable[[], Any]
     is_text: bool = False
@@ -43,6 +43,9 @@ class ArrayTable(Table):
         self.columns = tuple(arrays)
         self.texts = tuple(name for name, column in arrays.items() if column.is_text)
         self.images = tuple(name for name, column in arrays.items() if column.is_image)
+        self.has_single_values = all(len(column.shape) < 2 for column in arrays.values())
+        self.may_name_classes = bool(self.texts)
+        self.is_in_input_order = self.columns == tuple(map(positional_name, range(len(arrays))))
         self.may_be_one_feed = False
         """Set where the table is one of many, each of which could be a single sample."""
 
@@ -70,7 +73,7 @@ def column_of(array: Array) -> Column:
 
 
 def open_npy(path: Path) -> ArrayTable:
-    return ArrayTable(path, {UNNAMED: _stored_column(partial(path.open, "rb"), str(path))})
+    return ArrayTable(path, {UNNAMED: _stored_column(lambda: path.open("rb"), str(path))})
 
 
 def open_npz(path: Path) -> ArrayTable:

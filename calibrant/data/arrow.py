@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calibrant.data.tables import Record, Table, is_image_name, listed
+from calibrant.data.tables import SAMPLED_ROWS, Record, Table, listed
 from calibrant.errors import InputError
 
 BATCH_VALUES = 1 << 20
@@ -27,10 +28,13 @@ class ArrowTable(Table):
         if repeated := sorted({name for name in self.columns if len(schema.get_all_field_indices(name)) > 1}):
             raise InputError(f"{origin} has several columns called {listed(repeated)}. Rename all but one.")
         strings = [field.name for field in schema if _is_text(field.type)]
-        first = next(self.read(strings), None) if strings else None
-        paths = [name for name in strings if first and is_image_name(first.cells[name])]
-        self.texts = tuple(name for name in strings if name not in paths)
-        self.images = (*paths, *(field.name for field in schema if _is_encoded_image(field.type)))
+        if strings:
+            self.classify(list(islice(self.read(strings), SAMPLED_ROWS)))
+        # Beside the pictures themselves, the names of their files are of no use.
+        if encoded := tuple(field.name for field in schema if _is_encoded_image(field.type)):
+            self.images, self.names_images = encoded, False
+        self.has_single_values = not any(pa.types.is_nested(field.type) for field in schema)
+        self.may_name_classes = any("string" in str(field.type) for field in schema)
 
     def read(self, columns: Sequence[str]) -> Iterator[Record]:
         source, row = f"{self.name} row ", self.first_row
@@ -41,8 +45,8 @@ class ArrowTable(Table):
                     row += 1
 
 
-def arrow_in_memory(origin: str, table: pa.Table | pa.RecordBatch) -> ArrowTable:
-    return ArrowTable(origin, table.schema, lambda columns: pa.table(table).select(columns).to_batches(1024))
+def arrow_in_memory(origin: str, table: pa.Table) -> ArrowTable:
+    return ArrowTable(origin, table.schema, lambda columns: table.select(columns).to_batches(1024))
 
 
 def open_parquet(path: Path) -> ArrowTable:
@@ -106,7 +110,8 @@ def _is_list(kind: pa.DataType) -> bool:
 
 def _is_encoded_image(kind: pa.DataType) -> bool:
     """A file's bytes, bare or in the struct that Hugging Face's datasets use."""
-    return bool(pa.types.is_binary(kind) or (pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0))
+    is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+    return bool(is_bytes or (pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0))
 
 
 def _cells(column: pa.Array) -> Iterable[Any]:

@@ -81,6 +81,8 @@ class Dataset:
         if stored.label:
             labels = _join([row[-1] for row in rows], stored.label)
             labels = labels.astype(np.int64) if stored.whole_labels else labels
+            if stored.classes:
+                labels = np.where(labels < 0, labels, np.take(stored.classes, labels, mode="clip"))
         mask = feeds[stored.mask] != 0 if stored.mask else None
         return Batch(
             feeds,

@@ -54,7 +54,11 @@ class RowMaker:
                 raise self._error(name, f"its shape {list(feed.shape)} is of another kind than the first row's")
         label = sample.label
         if (None if label is None else label.ndim) != self._label_rank:
-            raise CellError("its label is missing, or of another kind than the first row's")
+            raise CellError(
+                "it has a label, and the first row has none"
+                if self._label_rank is None
+                else "its label is missing, or of another kind than the first row's"
+            )
         label = None if label is None else label[None]
         if self._along_tokens:
             label = self._fit_length(feeds, label)
@@ -142,7 +146,7 @@ class RowMaker:
             supply(name, np.zeros(shape))
 
     def _fit_length(self, feeds: dict[str, Array], label: Array | None) -> Array | None:
-        """Trims the feeds to their real tokens, or pads them to the model's fixed length. Returns the label to match."""
+        """Trims the feeds to their real tokens, or pads them to a fixed length. Returns the label to match."""
         leader = self._along_tokens[0]
         length = feeds[leader].shape[1]
         for name in self._along_tokens:

@@ -28,6 +28,8 @@ class StoredRows(Document):
     """How each file's rows are named in messages, separated by NUL."""
     inputs: tuple[Field, ...]
     label: Field | None
+    classes: tuple[int, ...]
+    """Where labels were names: the class of each stored label."""
     whole_labels: bool
     """Labels are stored as float64. This says that all are whole numbers."""
     batched: bool

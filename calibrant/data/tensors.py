@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from calibrant.data.batch import Array
-from calibrant.data.tables import CellError, quoted
+from calibrant.data.tables import CellError, is_blank, quoted
 from calibrant.graph.signature import Port
 
 Shape = tuple[int | str | None, ...]
@@ -30,7 +30,7 @@ def parse_number(text: str) -> float | None:
 
 def as_numbers(cell: Any) -> Array:
     """A cell as an array of any numeric type. Text may spell a number or a JSON list."""
-    if cell is None or (isinstance(cell, str) and not cell.strip()):
+    if is_blank(cell):
         raise CellError("the cell is empty")
     try:
         if isinstance(cell, str):

@@ -43,3 +43,30 @@ def store_splits(store, model, data, evaluation=None):
     """`Splits` with the default shares."""
     data, evaluation = (None if part is None else store_dataset(store, model, part) for part in (data, evaluation))
     return Splits.get(store, split_data(store, data=data, evaluation=evaluation, options=SplitOptions()))
+
+
+def rows_of(dataset, name=None):
+    """`{row number: its feed as a list}`, without the batch axis. By default of the first input."""
+    batches = dataset.batches(1)
+    return {int(batch.rows[0]): batch.feeds[name or next(iter(batch.feeds))][0].tolist() for batch in batches}
+
+
+def labels_of(dataset):
+    return {int(batch.rows[0]): batch.labels[0].tolist() for batch in dataset.batches(1)}
+
+
+def write_tokenizer(folder, words):
+    """A BERT-like tokenizer.json: [PAD] is 0, [UNK] 1, [CLS] 2, [SEP] 3, and the words count on from 4."""
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+
+    vocabulary = {word: number for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *words])}
+    tokenizer = Tokenizer(models.WordPiece(vocabulary))
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    single = [{"ids": [2]}, {"seq": "A"}, {"ids": [3]}]
+    pair = [*single, {"seq": "B", "type_id": 1}, {"ids": [3], "type_id": 1}]
+    tokenizer.post_processor = processors.TemplateProcessing(single, pair)
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(folder / "tokenizer.json")
+    (folder / "tokenizer_config.json").write_text('{"pad_token": "[PAD]"}')
+    return folder

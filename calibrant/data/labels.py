@@ -1,0 +1,99 @@
+"""Labels as numbers, from numbers or from the names of classes."""
+
+import unicodedata
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from calibrant.config.reading import ReadOptions
+from calibrant.data.batch import Array
+from calibrant.data.companions import Companions, read_settings
+from calibrant.data.tables import CellError, is_blank, listed, quoted
+from calibrant.data.tensors import as_numbers, parse_number
+from calibrant.errors import InputError
+
+MAX_CLASSES = 100_000
+
+
+class Labels:
+    """Names are numbered as they come, and turned into the model's classes once all are known."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._stated = {_key(name) for name in options.classes or ()}
+        self._names: dict[str, int] = {}
+        self._first_seen: list[tuple[str, str]] = []
+        self._has_numbers = False
+
+    def read(self, cell: Any, place: Callable[[], str]) -> Array | None:
+        if is_blank(cell):
+            return None
+        if isinstance(cell, list | tuple) and cell and all(isinstance(part, str) for part in cell):
+            return np.array([self._read_text(part, place) for part in cell], np.float64)
+        if isinstance(cell, str) and not cell.lstrip().startswith("["):
+            return np.array(self._read_text(cell, place), np.float64)
+        label = as_numbers(cell).astype(np.float64)
+        if not np.isfinite(label).all():
+            raise CellError("the label is NaN or infinite")
+        self._check_unmixed(cell, is_name=False)
+        return label
+
+    def classes(self, companions: Companions, count: int | None, metric: str) -> tuple[tuple[int, ...] | None, str]:
+        """The class of each name in the order of first sight, and a note. None where the names cannot be used."""
+        if not self._names:
+            return (), ""
+        known = self._known(companions)
+        unknown = [seen for key, seen in zip(self._names, self._first_seen, strict=True) if key not in known]
+        if not unknown:
+            return tuple(known[key] for key in self._names), ""
+        fix = "List the names in the order of the model's scores: --set 'reading.classes=[FIRST, SECOND]'."
+        if not known and count in (len(self._names), 1 if len(self._names) == 2 else 0):
+            numbers = {key: number for number, key in enumerate(sorted(self._names))}
+            note = f"Classes were numbered in alphabetical order: {listed(numbers)}. Set reading.classes if it differs."
+            return tuple(numbers[key] for key in self._names), note
+        name, place = unknown[0]
+        reason = f"is none of the model's classes ({listed(known)})" if known else "is a name of no known class number"
+        if self._options.label or self._options.classes or metric != "auto":
+            raise InputError(f"{place}: the label {quoted(name)} {reason}. {fix}")
+        return None, f"The labels were not used: {quoted(name)} {reason}. {fix}"
+
+    def _read_text(self, text: str, place: Callable[[], str]) -> float:
+        key = _key(text)
+        number = None if key in self._stated or key in self._names else parse_number(text)
+        self._check_unmixed(text, is_name=number is None)
+        if number is not None:
+            return number
+        if key not in self._names:
+            if len(self._names) == MAX_CLASSES:
+                raise CellError(f"there are more than {MAX_CLASSES:,} different labels")
+            self._names[key] = len(self._names)
+            self._first_seen.append((text.strip(), place()))
+        return self._names[key]
+
+    def _check_unmixed(self, cell: object, *, is_name: bool) -> None:
+        self._has_numbers |= not is_name
+        if self._has_numbers and is_name:
+            raise CellError(f"the label {quoted(cell)} is not a number, as those before it are")
+        if self._has_numbers and self._names:
+            raise CellError(f"the label {quoted(cell)} is a number, but {quoted(self._first_seen[0][0])} is a name")
+
+    def _known(self, companions: Companions) -> dict[str, int]:
+        if self._options.classes:
+            return {_key(name): number for number, name in enumerate(self._options.classes)}
+        listing = read_settings(companions.model_settings).get("id2label")
+        entries = listing.items() if isinstance(listing, dict) else ()
+        names = {int(number): str(name) for number, name in entries if number.isdecimal()}
+        # ImageNet's names are lists of synonyms. One that two classes share names neither.
+        classes: dict[str, set[int]] = {}
+        for number, name in names.items():
+            for synonym in name.split(","):
+                classes.setdefault(_key(synonym), set()).add(number)
+        known = {key: min(numbers) for key, numbers in classes.items() if len(numbers) == 1}
+        known |= {_key(name): number for number, name in names.items() if "," in name}
+        placeholders = all(key == f"label_{number}" for key, number in known.items())
+        return {} if placeholders and known.keys().isdisjoint(self._names) else known
+
+
+def _key(name: str) -> str:
+    return "_".join(unicodedata.normalize("NFKC", name).casefold().split())
