@@ -31,12 +31,17 @@ def end_with_parent() -> None:
 
 
 @contextmanager
-def quick_imports() -> Iterator[None]:
+def quick_imports(*, owns_process: bool = True) -> Iterator[None]:
     """Imports make objects that live for ever, and looking for garbage among them takes a third of the time."""
+    was_enabled = gc.isenabled()
     gc.disable()
-    yield
-    gc.freeze()
-    gc.enable()
+    try:
+        yield
+    finally:
+        if owns_process:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 def is_local(headers: dict[bytes, bytes]) -> bool:

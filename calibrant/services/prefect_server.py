@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -73,8 +74,10 @@ def connected(home: Path, url: str) -> Iterator[None]:
             try:
                 yield
             finally:
-                EventsWorker.drain_all()
-                APILogWorker.drain_all()
+                # From a thread: where an event loop is running, as in a notebook, these would not wait.
+                with ThreadPoolExecutor() as threads:
+                    for worker in (EventsWorker, APILogWorker):
+                        threads.submit(worker.drain_all)
 
 
 @contextmanager
