@@ -40,8 +40,9 @@ def dask_runner(address: str) -> TaskRunner[Any]:
     if address != "local":
         return DaskTaskRunner(address=address)
     # Steps use all cores by themselves, and hold memory that Dask's limit cannot spill.
-    workers = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": None, "silence_logs": logging.CRITICAL}
-    return DaskTaskRunner(cluster_kwargs={**workers, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"})
+    workers = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": None}
+    quiet = {"env": {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}, "silence_logs": logging.CRITICAL}
+    return DaskTaskRunner(cluster_kwargs={**workers, **quiet, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"})
 
 
 def _await_workers(runner: Any, address: str) -> None:

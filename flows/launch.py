@@ -1,17 +1,17 @@
 """Starts the flow for the command line and for Python. Whatever takes time to start is started first."""
 
-import gc
 import importlib
 import logging
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from calibrant.config.job import Job
 from calibrant.flows.outline import step_names
 from calibrant.results import Result
-from calibrant.services.prefect_server import prefect_session
+from calibrant.services.loopback import quick_imports
+from calibrant.services.prefect_server import prefect_session, reaching_prefect
 from calibrant.tasks.run import open_run
 
 
@@ -19,19 +19,17 @@ def launch(job: Job, in_memory: Mapping[str, object] | None = None, *, owns_proc
     """Inside a running Prefect flow, this one becomes its subflow."""
     step_names(job)
     is_nested = _is_in_a_flow()
-    if owns_process:
-        gc.disable()
-    with open_run(job, in_memory) as run, nullcontext() if is_nested else _quiet_session(job.home):
-        from calibrant.flows.inputs import read_ahead
-        from calibrant.flows.quantize import quantize_flow
+    with open_run(job, in_memory) as run, ExitStack() as stack:
+        with quick_imports(owns_process=owns_process):
+            if not is_nested:
+                stack.enter_context(_quiet_session(job.home))
+            from calibrant.flows.inputs import read_ahead
+            from calibrant.flows.quantize import quantize_flow
 
-        if owns_process:
-            # Modules are never garbage. Not searching them again saves a second.
-            gc.freeze()
-            gc.enable()
         if not is_nested:
             read_ahead(run)
-        return quantize_flow(job)
+        with reaching_prefect():
+            return quantize_flow(job)
 
 
 def _is_in_a_flow() -> bool:

@@ -12,7 +12,6 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
 from prefect.states import State
-from prefect.utilities.annotations import quote
 
 from calibrant import progress
 from calibrant.errors import CalibrantError
@@ -55,15 +54,16 @@ class Step(Generic[Arguments]):
             return partial(trail.add, self.name, work(), None)
 
         def finish(state: State[StepRecord]) -> Ref:
-            return trail.add(self.name, state.result(), state)
+            # Without its data, which Prefect would search too when the state is waited for.
+            return trail.add(self.name, state.result(), state.model_copy(update={"data": None}))
 
-        # Quoted, or Prefect would search the arguments for edges and find false ones.
+        # The arguments travel inside `work`, where Prefect does not search them for edges and find false ones.
         task: Any = as_task(_call, self.name, trail, self.function.__doc__)
         edges = trail.upstream(arguments)
         if self.local or not run.job.execution.dask:
             with _this_machine if self.local else nullcontext():
-                return partial(finish, task(quote(work), wait_for=edges, return_state=True))
-        future = task.submit(quote(work), wait_for=edges)
+                return partial(finish, task(work, wait_for=edges, return_state=True))
+        future = task.submit(work, wait_for=edges)
 
         def wait() -> Ref:
             future.result()

@@ -19,7 +19,10 @@ MARKER = ".calibrant"
 
 def claim_folder(folder: Path) -> Path:
     """Makes and marks a subfolder of the home. A folder that someone else filled is never used."""
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"Cannot make {folder}: {error.strerror}. Choose another home with --home.") from error
     # The marker is looked for last: a concurrent first run writes it before anything else.
     if any(folder.iterdir()) and not (folder / MARKER).exists():
         raise InputError(f"{folder} holds files that Calibrant did not write. Choose another home with --home.")

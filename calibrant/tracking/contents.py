@@ -13,8 +13,10 @@ from calibrant.data.splitting import Splits
 from calibrant.data.stored import StoredRows, get_index
 from calibrant.graph.export import write_model
 from calibrant.graph.signature import signature_of
+from calibrant.quantization.plan import INTEGER_RUNGS
 from calibrant.report.page import render_report
 from calibrant.results import Outcome
+from calibrant.search.choice import Choice
 from calibrant.store.graphs import get_graph
 from calibrant.store.runs import StepUse
 from calibrant.store.store import REF_PATTERN, Ref, Store
@@ -42,8 +44,17 @@ def gather(store: Store, outcome: Outcome, folder: Path) -> dict[str, object]:
             for step, ref in made.items()
             if step in USES
         ],
-        "curves": [],
+        "curves": list(_curves(Choice.get(store, made["search"]))) if "search" in made else [],
     }
+
+
+def _curves(choice: Choice) -> Iterator[tuple[str, float, int]]:
+    """Metrics with a point for each of the search's trials, and for each layer in the order of `search.json`."""
+    for number, trial in enumerate(choice.trials):
+        figures = {"sqnr_db": trial.sqnr_db, "strain": trial.strain, "predicted_speedup": trial.predicted_speedup}
+        figures["integer_layers"] = sum(trial.layers.get(rung, 0) for rung in INTEGER_RUNGS)
+        yield from ((f"trial_{name}", value, number) for name, value in figures.items() if value is not None)
+    yield from (("layer_sensitivity", noise, number) for number, noise in enumerate(choice.sensitivity.values()))
 
 
 def _write_files(store: Store, outcome: Outcome, folder: Path) -> None:

@@ -1,6 +1,5 @@
 """The other end of `Tracker`: `python -m calibrant.tracking.worker HOME`."""
 
-import gc
 import json
 import os
 import pkgutil
@@ -12,6 +11,7 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from calibrant.errors import exit_code_of, explain
+from calibrant.services.loopback import quick_imports
 from calibrant.store.claims import ClaimingStore
 from calibrant.tracking.location import home_database, tracking_uri
 
@@ -23,16 +23,14 @@ def main(home: Path) -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     os.environ.update(PATIENCE | dict(os.environ))
-    gc.disable()
-    from calibrant.tracking import client, runs
+    with quick_imports():
+        from calibrant.tracking import client, runs
 
-    connect, store = cache(partial(client.connect, home)), ClaimingStore(home)
-    # The home's own database is opened while the parent is still starting. A failure comes again with a request.
-    if tracking_uri(home) == home_database(home):
-        with suppress(Exception):
-            connect()
-    gc.freeze()
-    gc.enable()
+        connect, store = cache(partial(client.connect, home)), ClaimingStore(home)
+        # The home's own database is opened while the parent is still starting. A failure comes again with a request.
+        if tracking_uri(home) == home_database(home):
+            with suppress(Exception):
+                connect()
     for line in sys.stdin.buffer:
         try:
             function, arguments = json.loads(line)

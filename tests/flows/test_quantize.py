@@ -1,0 +1,159 @@
+import hashlib
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from support.flow import CLASSES, WIDTH, tiny_model, tiny_samples, tiny_weights, write_tiny_job
+
+from calibrant.config.loading import load_job
+from calibrant.flows.launch import launch
+from calibrant.flows.outline import step_names
+from calibrant.graph import export
+from calibrant.store.store import Store
+
+
+def predict(path, x):
+    return ort.InferenceSession(path).run(None, {"x": x})[0]
+
+
+def sqnr_db(expected, actual):
+    return 10 * np.log10(np.square(expected).sum() / np.square(expected - actual).sum())
+
+
+def recomputed(outcome):
+    return {step.name for step in outcome.steps if not step.reused}
+
+
+@pytest.fixture
+def rerun(tiny_run, home, prefect, tmp_path):
+    """Runs the tiny job from another folder, in a home that has all of its steps."""
+    shutil.copytree(tiny_run[0].home / "store", home / "store")
+    file = write_tiny_job(tmp_path, home=home, out="int8.onnx")
+    return lambda **settings: launch(load_job(file, settings))
+
+
+def test_the_model_is_int8_and_computes_what_the_source_does(tiny_run):
+    job, result = tiny_run
+    x = tiny_samples(seed=7)["x"]
+    assert result.passed and result.out == job.out
+    assert sqnr_db(predict(job.model[0], x), predict(job.out, x)) > 30
+    assert job.out.stat().st_size == result.metrics["size_int8_bytes"] < 0.4 * Path(job.model[0]).stat().st_size
+    session = ort.InferenceSession(job.out)
+    ports = [(port.name, port.type, port.shape) for port in (*session.get_inputs(), *session.get_outputs())]
+    assert ports == [("x", "tensor(float)", ["batch", WIDTH]), ("logits", "tensor(float)", ["batch", CLASSES])]
+
+
+def test_the_steps_are_those_of_the_plan_and_each_is_a_file_named_by_its_content(tiny_run):
+    job, result = tiny_run
+    assert [step.name for step in result.steps] == step_names(job)
+    assert recomputed(result) == set(step_names(job))
+    for step in result.steps:
+        assert hashlib.sha256(step.path.read_bytes()).hexdigest() == step.path.stem
+        if step.path.suffix == ".onnx":
+            assert predict(step.path, tiny_samples(2)["x"]).shape == (2, CLASSES)
+
+
+def test_a_repeat_recomputes_nothing_and_gives_the_same_bytes(tiny_run, rerun):
+    again = rerun()
+    assert recomputed(again) == set()
+    assert again.out.read_bytes() == tiny_run[0].out.read_bytes()
+    assert again.mlflow_run_id != tiny_run[1].mlflow_run_id
+
+
+def test_a_changed_threshold_recomputes_only_what_reads_it(rerun):
+    assert recomputed(rerun(**{"gate.max_kl": 0.02})) == {"search", "verdict"}
+
+
+def test_the_search_has_its_own_steps_and_shares_the_calibration(rerun):
+    settings = {"precision": "auto", "gate.min_speedup": 0}
+    result = rerun(**settings)
+    job = load_job(None, {"model": "a.onnx", "data": "a.npz", **settings})
+    assert [step.name for step in result.steps] == step_names(job)
+    assert {"costs", "sensitivity", "search"} <= recomputed(result)
+    assert result.step("calibrate").reused
+
+
+def test_other_weights_or_data_under_the_same_path_are_never_a_hit(tmp_path, home, prefect):
+    job = load_job(write_tiny_job(tmp_path, home=home, out="int8.onnx"))
+    model, x = tmp_path / "model.onnx", tiny_samples(seed=7)["x"]
+    onnx.save(tiny_model(), model, save_as_external_data=True, location="weights.bin", size_threshold=0)
+    launch(job)
+
+    (tmp_path / "weights.bin").write_bytes(b"".join(array.tobytes() for array in tiny_weights(seed=1).values()))
+    other_weights = launch(job)
+    assert {"load-model", "reference", "calibrate", "emit"} <= recomputed(other_weights)
+    assert other_weights.step("load-data").reused
+    assert sqnr_db(predict(model, x), predict(job.out, x)) > 30
+
+    np.savez(tmp_path / "data.npz", x=10 * tiny_samples()["x"])
+    other_data = launch(job)
+    assert {"load-data", "reference", "calibrate", "emit"} <= recomputed(other_data)
+    assert other_data.step("plan").reused
+    assert sqnr_db(predict(model, 10 * x), predict(job.out, 10 * x)) > 30
+
+
+def test_a_damaged_artifact_is_made_again(tiny_run, rerun, home):
+    emitted = Store(home).path(tiny_run[1].step("emit").artifact)
+    emitted.unlink()
+    emitted.write_bytes(b"damaged")
+    again = rerun()
+    assert recomputed(again) == {"emit"}
+    assert again.out.read_bytes() == tiny_run[0].out.read_bytes()
+
+
+def test_several_targets_share_the_calibration_and_get_a_run_and_a_file_each(rerun, tmp_path):
+    targets = ["ort-cpu", "openvino", "tensorrt"]
+    result = rerun(target=targets, out=tmp_path / "{target}.onnx", **{"calibration.max_rows": 100})
+    assert [(outcome.target, outcome.passed) for outcome in result.outcomes] == [(name, True) for name in targets]
+    assert len({outcome.step("calibrate").key for outcome in result.outcomes}) == 1
+    assert len({outcome.mlflow_run_id for outcome in result.outcomes}) == 3
+    assert len({(tmp_path / f"{name}.onnx").read_bytes() for name in targets}) == 3
+
+
+def test_a_model_too_large_for_one_file_is_written_and_logged_with_its_weights(tiny_run, rerun, tmp_path, monkeypatch):
+    import mlflow
+
+    monkeypatch.setattr(export, "ONE_FILE_LIMIT", 8192)
+    result, x = rerun(), tiny_samples(4)["x"]
+    expected = predict(tiny_run[0].out, x)
+    (weights,) = tmp_path.glob("int8.onnx.*.data")
+    assert result.out.stat().st_size < 8192 <= weights.stat().st_size
+    np.testing.assert_array_equal(predict(result.out, x), expected)
+    assert not list(tmp_path.glob(".calibrant*"))
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", result.tracking_uri)
+    np.testing.assert_array_equal(mlflow.pyfunc.load_model(result.model_uri).predict({"x": x})["logits"], expected)
+
+
+def test_prefect_shows_the_true_graph_a_summary_and_a_link(tiny_run, prefect):
+    from mlflow import MlflowClient
+    from prefect import get_client
+    from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
+
+    job, result = tiny_run
+    flow_run = MlflowClient(result.tracking_uri).get_run(result.mlflow_run_id).data.tags["prefect.flow_run_id"]
+    expected = {*step_names(job), "publish", "write-model"}
+    with get_client(sync_client=True) as client:
+        assert client.read_flow_run(flow_run).state.is_completed()
+        # The server records task runs in batches.
+        for _ in range(120):
+            runs = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [flow_run]}))
+            if {run.name for run in runs if run.state.is_completed()} == expected:
+                break
+            time.sleep(0.25)
+        (summary,) = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [flow_run]}))
+
+    names = {run.id: run.name for run in runs}
+    parents = {run.name: {names[edge.id] for edges in run.task_inputs.values() for edge in edges} for run in runs}
+    assert set(parents) == expected
+    assert parents["load-model"] == set()
+    assert parents["raise-opset"] == {"inline-functions"}
+    assert parents["reference"] == {"load-model", "split"}
+    assert parents["calibrate"] == {"check-passes", "plan", "split"}
+    assert parents["accuracy"] == {"emit", "reference"}
+    assert "verdict" in parents["publish"] and parents["write-model"] == {"publish"}
+    assert "Passed" in summary.data and f"({result.run_url})" in summary.data
