@@ -53,12 +53,11 @@ class Step(Generic[Arguments]):
         if FlowRunContext.get() is None:
             return partial(trail.add, self.name, work(), None)
 
-        def finish(state: State[StepRecord]) -> Ref:
-            # Without its data, which Prefect would search too when the state is waited for.
-            return trail.add(self.name, state.result(), state.model_copy(update={"data": None}))
+        def finish(state: State[str]) -> Ref:
+            return trail.add(self.name, StepRecord.model_validate_json(state.result()), state)
 
         # The arguments travel inside `work`, where Prefect does not search them for edges and find false ones.
-        task: Any = as_task(_call, self.name, trail, self.function.__doc__)
+        task: Any = as_task(_call, self.name, trail, self.function.__doc__ or self.name)
         edges = trail.upstream(arguments)
         if self.local or not run.job.execution.dask:
             with _this_machine if self.local else nullcontext():
@@ -84,8 +83,9 @@ def as_task(function: Callable[..., Any], name: str, trail: Trail, description: 
     )
 
 
-def _call(work: Callable[[], StepRecord]) -> StepRecord:
-    return work()
+def _call(work: Callable[[], StepRecord]) -> str:
+    """As JSON, since Prefect draws an edge for any object that two results share."""
+    return work().model_dump_json()
 
 
 def _work(
