@@ -49,7 +49,9 @@ def profile_of(sample: Sample, seen: Range, matters: Clamp | None) -> Profile:
 
 def joined(profiles: list[Profile]) -> Profile:
     """Several variables as one with all their channels."""
-    return Profile(*(np.concatenate(parts, -1) for parts in zip(*(vars(each).values() for each in profiles), strict=True)))
+    return Profile(
+        *(np.concatenate(parts, -1) for parts in zip(*(vars(each).values() for each in profiles), strict=True))
+    )
 
 
 def _farthest(values: Floats) -> Floats:

@@ -36,7 +36,9 @@ def _rewrite(editor: Editor, scan: ir.Node) -> None:
     inputs = [trips, editor.constant(np.True_, "go"), *scan.inputs[:states]]
     loop = editor.add_node("Loop", inputs, before=scan, outputs=len(scan.outputs), attributes={"body": body})
     stacked = len(scan.outputs) - states
-    axes, directions = ([0] * states + _setting(scan, f"scan_output_{name}", stacked) for name in ("axes", "directions"))
+    axes, directions = (
+        [0] * states + _setting(scan, f"scan_output_{name}", stacked) for name in ("axes", "directions")
+    )
     for old, new, axis, reverse in zip(scan.outputs, loop.outputs, axes, directions, strict=True):
         if reverse:
             limits = [editor.constant(np.array([bound]), "bound") for bound in (-1, np.iinfo(np.int64).min, 0, -1)]

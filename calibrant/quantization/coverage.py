@@ -34,9 +34,7 @@ class Coverage(Document):
     notes: tuple[str, ...]
 
 
-def measure_coverage(
-    store: Store, *, emitted: Ref, plan: Ref, choice: Ref, statistics: Ref, target: Target
-) -> Ref:
+def measure_coverage(store: Store, *, emitted: Ref, plan: Ref, choice: Ref, statistics: Ref, target: Target) -> Ref:
     planned, chosen, seen = Plan.get(store, plan), Choice.get(store, choice), Statistics.get(store, statistics)
     meant = [name for name, rung in chosen.rungs.items() if rung in INTEGER_RUNGS]
     integer = _integer_layers(store, emitted, target) if meant else set()

@@ -15,7 +15,9 @@ Operand = ir.Value | ArrayLike | None
 class Cursor:
     """Operands that are not values become initializers."""
 
-    def __init__(self, editor: Editor, stem: str | None, *, before: ir.Node | None = None, after: ir.Node | None = None):
+    def __init__(
+        self, editor: Editor, stem: str | None, *, before: ir.Node | None = None, after: ir.Node | None = None
+    ):
         self._editor, self._stem, self._before, self._after = editor, stem or "", before, after
 
     @classmethod
@@ -30,7 +32,9 @@ class Cursor:
         if operand is None or isinstance(operand, ir.Value):
             return operand
         array = np.asarray(operand)
-        return self._editor.constant(array.astype(np.float32) if array.dtype.kind == "f" else array, f"{self._stem}_{role}")
+        return self._editor.constant(
+            array.astype(np.float32) if array.dtype.kind == "f" else array, f"{self._stem}_{role}"
+        )
 
     def node(self, op: str, *operands: Operand, outputs: int = 1, **attributes: Any) -> ir.Node:
         inputs = [self.constant(operand) for operand in operands]

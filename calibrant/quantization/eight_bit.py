@@ -124,7 +124,9 @@ class EightBit:
         write = partial(denormalize, Cursor(self._editor, node.name, before=node))
         for slot, index in enumerate(link.inputs):
             if index in self._simulated:
-                node.replace_input_with(slot, write(self._simulated[index], self._plan.variables[index], self._encodings[index]))
+                node.replace_input_with(
+                    slot, write(self._simulated[index], self._plan.variables[index], self._encodings[index])
+                )
 
     def _normalize(self, index: int, value: ir.Value | None) -> ir.Value:
         assert value is not None

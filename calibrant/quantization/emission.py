@@ -52,7 +52,9 @@ class _Emitter:
         self.region = integer_region(plan, rungs, fitted.encodings, chains=target.integer_chains)
         self.eight_bit = EightBit(self.editor, plan, fitted.encodings, signed=target.symmetric)
         self.weights = {
-            name: HeldWeight(store, self.editor, target, users[0], fitted.weights[name, variant_for(fitted, users, rungs)])
+            name: HeldWeight(
+                store, self.editor, target, users[0], fitted.weights[name, variant_for(fitted, users, rungs)]
+            )
             for name, users in plan.users().items()
             if any(rungs[layer.name] != "float" for layer in users)
         }
@@ -115,7 +117,9 @@ class _Emitter:
     def _change_constants(self, node: ir.Node, encoding: Encoding) -> None:
         write = Cursor(self.editor, node.name, before=node)
         slot = int(tensor_of(node.inputs[1]) is not None)
-        node.replace_input_with(slot, write.constant(np.asarray(constant_of(node.inputs[slot])) / encoding.factors, "scale"))
+        node.replace_input_with(
+            slot, write.constant(np.asarray(constant_of(node.inputs[slot])) / encoding.factors, "scale")
+        )
         if is_op(node, "LayerNormalization"):
             bias = constant_of(input_at(node, 2))
             node.resize_inputs(3)

@@ -87,7 +87,9 @@ def put_fit(store: Store, scales: Ref, weights: list[Rounded], effects: list[Eff
 
 
 def _put_rows(store: Store, kind: type, rows: list[Any]) -> Ref:
-    return put_table(store, pa.table({field.name: [getattr(row, field.name) for row in rows] for field in fields(kind)}))
+    return put_table(
+        store, pa.table({field.name: [getattr(row, field.name) for row in rows] for field in fields(kind)})
+    )
 
 
 def _rows(store: Store, ref: Ref) -> Iterable[dict[str, Any]]:

@@ -24,7 +24,9 @@ class Sink:
     """The layer whose result is added to the variable. Its bias gives the shifts back."""
 
 
-def find_sink(value: ir.Value, variable: Variable, readers: Collection[str], layers: Mapping[str, Layer]) -> Sink | None:
+def find_sink(
+    value: ir.Value, variable: Variable, readers: Collection[str], layers: Mapping[str, Layer]
+) -> Sink | None:
     """`readers` names the nodes that want the change; `layers` are those that can take it, by output."""
     kind = ("MatMul", "Gemm") if variable.axis == -1 else ("Conv",)
     others = [node for node in _readers(value) if node is None or node.name not in readers or not is_op(node, *kind)]
@@ -64,7 +66,11 @@ def _trace(value: ir.Value, variable: Variable, layers: Mapping[str, Layer], rea
     if variable.axis == -1 and is_op(node, "LayerNormalization", "RMSNormalization", "Mul"):
         constants = [weight_shape(each) for each in node.inputs if tensor_of(each) is not None]
         one_variable = len(constants) == sum(each is not None for each in node.inputs) - 1
-        if one_variable and set(constants) == {(variable.channels,)} and (is_op(node, "Mul") or tensor_of(node.inputs[1])):
+        if (
+            one_variable
+            and set(constants) == {(variable.channels,)}
+            and (is_op(node, "Mul") or tensor_of(node.inputs[1]))
+        ):
             return Sink(node, shifts=is_op(node, "LayerNormalization"))
     for source, keeps_shifts in _sources(node, variable) if reach else ():
         if source is not None and len(_readers(source)) == 1 and (sink := _trace(source, variable, layers, reach - 1)):

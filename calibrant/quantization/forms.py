@@ -56,7 +56,10 @@ def float_operator(site: Site, weight: ir.Value) -> None:
         last.replace_input_with(int(last.inputs[0] is node.outputs[0]), site.write.constant(site.bias, "bias"))
     elif site.bias.any():
         product = node.outputs[0]
-        last = reroute(product, lambda: Cursor.following(site.editor, product)("Add", product, site.bias)).producer() or node
+        last = (
+            reroute(product, lambda: Cursor.following(site.editor, product)("Add", product, site.bias)).producer()
+            or node
+        )
     tag(node, site.layer.name)
     tag(last, site.layer.name)
 

@@ -31,7 +31,9 @@ class Materials:
         self.skips = {index for link in self.plan.links if link.kind == "add" for index in link.inputs}
         self.clamps: dict[int, Clamp] = {link.outputs[0]: link.clamp for link in self.links if link.clamp}
         if target.integer_chains:
-            self.clamps |= {each.writes: each.clamp for each in self.plan.layers if each.clamp and each.writes is not None}
+            self.clamps |= {
+                each.writes: each.clamp for each in self.plan.layers if each.clamp and each.writes is not None
+            }
 
     def is_wanted(self, variable: int) -> bool:
         """Whether the variable was observed, and this target may hold it in 8 bits."""

@@ -123,4 +123,6 @@ class Plan(Document):
         """The share of weights held in INT8 alone. One that any layer reads in float is stored in float too."""
         sizes = {layer.weight: math.prod(layer.shape) for layer in self.layers}
         floats = {layer.weight for layer in self.layers if rungs[layer.name] == "float"}
-        return sum(size for name, size in sizes.items() if name not in floats) / (sum(sizes.values()) + self.other_weights)
+        return sum(size for name, size in sizes.items() if name not in floats) / (
+            sum(sizes.values()) + self.other_weights
+        )

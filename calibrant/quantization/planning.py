@@ -22,7 +22,9 @@ def plan_layers(store: Store, *, graph: Ref, options: LayerOptions) -> Ref:
     values = values_by_name(model)
     layers = _exclude(find_layers(model.graph), options.exclude, model.graph)
     if all(layer.excluded for layer in layers):
-        cause = "every layer is excluded" if layers else "it has no Conv, MatMul, Gemm, LSTM or table with float weights"
+        cause = (
+            "every layer is excluded" if layers else "it has no Conv, MatMul, Gemm, LSTM or table with float weights"
+        )
         raise InputError(f"The model has nothing to quantize: {cause}.")
     layers, variables, links = assign_variables(model.graph, values, _settle_shared_weights(layers))
     planned = {layer.weight for layer in layers}

@@ -35,4 +35,6 @@ def integer_region(plan: Plan, rungs: Mapping[str, Rung], encoded: Collection[in
     kept = set(map(id, links))
     floated = {layer.reads for layer in plan.layers if rungs[layer.name] != "static"}
     floated.update(index for link in plan.links if id(link) not in kept for index in link.inputs)
-    return Region(links, wanted - native, native, rounded, {each for each in native if each in floated or each not in wanted})
+    return Region(
+        links, wanted - native, native, rounded, {each for each in native if each in floated or each not in wanted}
+    )

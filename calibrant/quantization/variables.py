@@ -24,7 +24,9 @@ def assign_variables(
     for chain in partition(channels, [(*each.inputs, *each.outputs) for each in passages]):
         ranks |= dict.fromkeys(chain, max(ranks.get(name, 2) for name in chain))
     variables = [
-        Variable(value=name, axis=1, channels=count, spatial_axes=ranks[name] - 2, matters=_range_that_matters(values[name]))
+        Variable(
+            value=name, axis=1, channels=count, spatial_axes=ranks[name] - 2, matters=_range_that_matters(values[name])
+        )
         for name, count in channels.items()
     ]
     widths = {layer.input: input_channels(layer) for layer in kernels if layer.kind == "dense"}
@@ -68,7 +70,9 @@ def _count_channels(convs: list[Layer], passages: list[Passage], values: dict[st
         for name in members:
             shape = values[name].shape
             declared = shape[1] if shape is not None and len(shape) > 2 else None
-            derived = 0 if passage.kind == "split" else sum(known) if passage.kind == "concat" else max(known, default=0)
+            derived = (
+                0 if passage.kind == "split" else sum(known) if passage.kind == "concat" else max(known, default=0)
+            )
             counts.setdefault(name, declared if isinstance(declared, int) else derived)
         if not _adds_up(passage, counts):
             lost.update(members)

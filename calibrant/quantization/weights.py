@@ -151,7 +151,9 @@ def _storage_factors(materials: Materials, layer: Layer, matrices: Floats, input
     if layer.groups > 1 or matrices[0].size < 16 * layer.shape[1 - layer.axis] or not materials.options.channel_factors:
         return np.ones(1, np.float32)
     channels = row_channels(layer)[0]
-    loudness, size = (np.bincount(channels, each[0]) for each in (inputs.variance, np.einsum("gkn,gkn->gk", matrices, matrices)))
+    loudness, size = (
+        np.bincount(channels, each[0]) for each in (inputs.variance, np.einsum("gkn,gkn->gk", matrices, matrices))
+    )
     loudness, size = (each + each.mean() * 1e-3 + 1e-30 for each in (loudness, size))
     factors = (loudness / size) ** 0.25
     return np.asarray(factors / np.median(factors), np.float32)
@@ -165,7 +167,9 @@ def _round(
         ideal = np.multiply(matrices[:, :, part], factors[:, :, None], order="C")
         steps[:, :, part] = np.maximum(choose_steps(ideal, bound, variance / np.square(factors)), floor[:, :, part])
         ideal /= steps[:, :, part]
-        rounded = round_nearest(ideal, bound) if feedback is None else round_with_feedback(ideal, bound, feedback, factors)
+        rounded = (
+            round_nearest(ideal, bound) if feedback is None else round_with_feedback(ideal, bound, feedback, factors)
+        )
         integers[:, :, part] = rounded
     return integers, steps
 

@@ -78,14 +78,16 @@ def _map_array(file: BinaryIO) -> NDArray[Any]:
     return array
 
 
-def reference_outputs(store: Store, *, source: Ref, rows: Ref, outputs: OutputOptions, metric: MetricOptions) -> Ref:
+def reference_outputs(
+    store: Store, *, source: Ref, rows: Ref, outputs: OutputOptions, metric: MetricOptions, most_rows: int | None = None
+) -> Ref:
     """Runs the source model on the rows, stores its outputs and decides how each is judged."""
     model, dataset = SourceModel(store, source), Dataset(store, rows)
     _check_names(model.output_names, outputs, metric)
     row_axes, row_bytes = model.probe(dataset)
     # Only in a batch of one can an output without a row axis be traced to its row.
     batch_size = 1 if None in row_axes else max(1, min(outputs.batch_size, BATCH_BYTES // row_bytes))
-    limit = min(len(dataset), max(MIN_ROWS, (outputs.disk_limit_mb << 20) // row_bytes))
+    limit = min(len(dataset), most_rows or max(MIN_ROWS, (outputs.disk_limit_mb << 20) // row_bytes))
     known = zip(model.output_names, model.makers, model.parts, row_axes, strict=True)
     evidence = [Evidence(*facts, model.vocabulary) for facts in known]
     offsets: list[int] = []

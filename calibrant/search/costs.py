@@ -1,0 +1,104 @@
+"""The `costs` step: what each layer takes in float and in integers, from profiles of two whole models."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+from calibrant.calibrate.statistics import Statistics, get_ranges
+from calibrant.data.dataset import Dataset
+from calibrant.quantization.emission import quantized_graph
+from calibrant.quantization.fit import Fitted
+from calibrant.quantization.plan import INTEGER_RUNGS, Plan, Rung
+from calibrant.quantization.region import Region, integer_region
+from calibrant.search.ladder import top_rungs
+from calibrant.search.profiling import profile_layers
+from calibrant.store.documents import Document
+from calibrant.store.store import Ref, Store
+from calibrant.targets.table import Target
+
+# A conversion in QuantizeLinear's time: factors add a pass, and around a Conv the layout changes twice too.
+PASSES = {-1: 2, 1: 5}
+
+
+class Costs(Document):
+    """In seconds if `timed`, else in multiplications."""
+
+    timed: bool
+    floats: dict[str, float]
+    integers: dict[str, float]
+    conversions: dict[int, float]
+    """To take a variable to 8 bits, or back."""
+    rest: float
+
+    def total(self, rungs: Mapping[str, Rung], region: Region, dynamic: set[int]) -> float:
+        layers = sum((self.integers if rungs[name] in INTEGER_RUNGS else self.floats)[name] for name in self.floats)
+        converted = (*region.entries, *region.exits, *dynamic, *dynamic)
+        return self.rest + layers + sum(self.conversions.get(index, 0) for index in converted)
+
+
+def counted_costs(plan: Plan, statistics: Statistics) -> Costs:
+    """For hardware that cannot be profiled here: an integer multiplication costs half."""
+    floats = {layer.name: statistics.multiplies[layer.name] + 1 for layer in plan.layers if layer.reads is not None}
+    rest = sum(count for name, count in statistics.multiplies.items() if name not in floats) + 1
+    halves = {name: count / 2 for name, count in floats.items()}
+    return Costs(timed=False, floats=floats, integers=halves, conversions={}, rest=rest)
+
+
+def measure_costs(
+    store: Store,
+    *,
+    graph: Ref,
+    plan: Ref,
+    statistics: Ref,
+    fit: Ref,
+    rows: Ref,
+    target: Target,
+    batch_size: int,
+    threads: int,
+    machine: str,
+) -> Ref:
+    """`machine` is here for the step's key."""
+    planned, seen, fitted = Plan.get(store, plan), Statistics.get(store, statistics), Fitted.get(store, fit)
+    static = top_rungs(planned, fitted, "static")
+    kernels = [layer for layer in planned.layers if static[layer.name] == "static"]
+    if target.spelling != "operators" or not kernels:
+        return counted_costs(planned, seen).put(store)
+    feeds = Dataset(store, rows).typical_batch(batch_size).feeds
+    slow, fast = (
+        profile_layers(store, quantized_graph(store, graph, planned, fitted, rungs, target), feeds, threads)
+        for rungs in (top_rungs(planned, fitted, "weights"), static)
+    )
+    # Layers that do the same work get the best time among them, which takes out most of the noise.
+    twins = defaultdict(list)
+    for layer in kernels:
+        twins[layer.shape, layer.window, seen.multiplies[layer.name]].append(layer.name)
+    floats, integers = (
+        {name: min(times.layers.get(twin, 0) for twin in names) for names in twins.values() for name in names}
+        for times in (slow, fast)
+    )
+    ranges = get_ranges(store, seen.ranges)
+    sizes = [
+        float(each.count.sum()) * variable.channels for each, variable in zip(ranges, planned.variables, strict=True)
+    ]
+    region = integer_region(planned, static, fitted.encodings, chains=target.integer_chains)
+    per_element = fast.quantizing / sum(sizes[index] for index in region.entries)
+    conversions = {
+        index: per_element * PASSES[each.axis] * sizes[index] for index, each in enumerate(planned.variables)
+    }
+    rest = slow.total - sum(slow.layers.get(layer.name, 0) for layer in kernels)
+    # What integers add or save outside the layers, as in QLinearAdd, is shared among them.
+    converting = sum(conversions[index] for index in (*region.entries, *region.exits))
+    extra = fast.total - sum(fast.layers.get(layer.name, 0) for layer in kernels) - rest - converting
+    spread = max(1 + extra / (sum(integers.values()) or 1), 0.5)
+    return Costs(
+        timed=True,
+        floats={name: _coarse(seconds) for name, seconds in floats.items()},
+        integers={name: _coarse(seconds * spread) for name, seconds in integers.items()},
+        conversions={index: _coarse(seconds) for index, seconds in conversions.items()},
+        rest=_coarse(max(rest, 1e-6)),
+    ).put(store)
+
+
+def _coarse(seconds: float) -> float:
+    """To the nearest 4%."""
+    return 2 ** (round(16 * math.log2(seconds)) / 16) if seconds > 0 else 0.0

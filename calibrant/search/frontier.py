@@ -1,0 +1,127 @@
+"""Orders plans from the fastest to the most accurate, by what the sensitivities and costs predict."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from calibrant.quantization.fit import Fitted
+from calibrant.quantization.held_weights import variant_for
+from calibrant.quantization.plan import INTEGER_RUNGS, Plan, Rung
+from calibrant.quantization.region import integer_region
+from calibrant.search.costs import Costs
+from calibrant.search.sensitivity import Sensitivity
+from calibrant.targets.table import Target
+
+Rungs = dict[str, Rung]
+
+# Moves are ranked afresh this often, as neighbours in an integer chain change each other's worth.
+MOST_RANKINGS = 24
+RANKING_BUDGET = 1_000_000
+# Dynamic scales must beat static ones by more than the measurement's own scatter.
+DYNAMIC_GAIN = 0.7
+
+
+@dataclass(frozen=True)
+class Point:
+    rungs: Rungs
+    noise: float
+    time: float
+
+
+class Predictor:
+    def __init__(self, plan: Plan, fitted: Fitted, sensitivity: Sensitivity, costs: Costs, target: Target) -> None:
+        self._plan, self._fitted, self._sensitivity, self._costs, self._target = (
+            plan,
+            fitted,
+            sensitivity,
+            costs,
+            target,
+        )
+        self._users = plan.users()
+        self._sizes = {name: math.prod(users[0].shape) for name, users in self._users.items()}
+        self._all_weights = sum(self._sizes.values()) + plan.other_weights
+
+    def point(self, rungs: Rungs) -> Point:
+        region = integer_region(self._plan, rungs, self._fitted.encodings, chains=self._target.integer_chains)
+        dynamic = {layer.reads or 0 for layer in self._plan.layers if rungs[layer.name] == "dynamic"}
+        felt = self._sensitivity
+        noise = sum(felt.static[index] for index in region.rounded)
+        noise += sum(felt.dynamic.get(index, felt.static[index]) for index in dynamic)
+        noise += sum(self._weight_noise(name, rungs) for name in self._users)
+        return Point(rungs, noise, self._costs.total(rungs, region, dynamic))
+
+    def of_layers(self, top: Rungs) -> dict[str, float]:
+        """Each layer's own noise at its top rung: that of its weight, and of its input and output in integers."""
+        noises = {}
+        for weight, users in self._users.items():
+            for layer in users:
+                ends = (layer.reads, layer.writes) if top[layer.name] in INTEGER_RUNGS else ()
+                noises[layer.name] = self._weight_noise(weight, top) + sum(
+                    self._sensitivity.static.get(index, 0) for index in ends if index is not None
+                )
+        return noises
+
+    def leaving_integers(self, top: Rungs, lower: Rung) -> Iterator[Point]:
+        """Takes layers down to `lower`, those that add most noise for the time that they save first."""
+        point, moves = self.point(top), self._moves(top, lower)
+        yield point
+        at_once = math.ceil(len(moves) / min(MOST_RANKINGS, math.ceil(RANKING_BUDGET / (len(moves) ** 2 + 1))))
+        while moves:
+            moves.sort(key=lambda move: -_worth(point, self.point(point.rungs | move)))
+            for move in moves[:at_once]:
+                if all(point.rungs[name] in INTEGER_RUNGS for name in move):
+                    point = self.point(point.rungs | move)
+                    yield point
+            moves = moves[at_once:]
+
+    def leaving_int8(self, point: Point, share: float, *, spare: bool = False) -> Iterator[Point]:
+        """Takes up to that share of all weights from `weights` to `float`, by noise for their size.
+
+        When `spare`, only weights that are much noisier for their size than the model as a whole.
+        """
+        room = share * self._all_weights
+        idle = (
+            name for name, users in self._users.items() if all(point.rungs[each.name] == "weights" for each in users)
+        )
+        noises = {name: self._weight_noise(name, point.rungs) for name in idle}
+        for name in sorted(noises, key=lambda name: -noises[name] / self._sizes[name]):
+            size = self._sizes[name]
+            if size <= room and (not spare or noises[name] / size > 2 * point.noise / self._all_weights):
+                room -= size
+                floats: Rungs = {layer.name: "float" for layer in self._users[name]}
+                point = Point(point.rungs | floats, point.noise - noises[name], point.time)
+                yield point
+
+    def _weight_noise(self, name: str, rungs: Rungs) -> float:
+        users = self._users[name]
+        if all(rungs[layer.name] == "float" for layer in users):
+            return 0
+        return self._sensitivity.weights[name][variant_for(self._fitted, users, rungs)]
+
+    def _moves(self, top: Rungs, lower: Rung) -> list[Rungs]:
+        """Dense layers that read one variable move together: its error stays until the last of them has left."""
+        units = defaultdict(list)
+        for layer in self._plan.layers:
+            if top[layer.name] in INTEGER_RUNGS:
+                units[layer.name if layer.kind == "conv" else layer.reads].append(layer.name)
+        moves: list[Rungs] = [dict.fromkeys(names, lower) for names in units.values()]
+        if lower == "weights" and "dynamic" in self._target.rungs:
+            felt = self._sensitivity
+            better = (index for index, noise in felt.dynamic.items() if noise < DYNAMIC_GAIN * felt.static[index])
+            moves += [dict.fromkeys(units[index], "dynamic") for index in better]
+        return moves
+
+
+def _worth(before: Point, after: Point) -> float:
+    """Noise saved for the time spent. A move that saves time too comes first."""
+    return (before.noise - after.noise + 1e-30) / max(after.time - before.time, before.time * 1e-9)
+
+
+def undominated(points: list[Point]) -> list[Point]:
+    """Of points in order of rising accuracy, those that no later one beats for speed."""
+    kept: list[Point] = []
+    for point in reversed(points):
+        if not kept or point.time < kept[-1].time:
+            kept.append(point)
+    return kept[::-1]

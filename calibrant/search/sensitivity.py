@@ -1,0 +1,124 @@
+"""The `sensitivity` step: the noise that each variable and each weight adds to the model's outputs."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from calibrant.calibrate.statistics import Statistics
+from calibrant.config.gate import GateOptions, MetricOptions
+from calibrant.progress import track
+from calibrant.quantization.fit import Fitted, Rounded, Variant
+from calibrant.quantization.held_weights import restore
+from calibrant.quantization.plan import Layer, Plan
+from calibrant.runtime.sessions import Run
+from calibrant.search.gated import GatedGraph
+from calibrant.store.documents import Document
+from calibrant.store.store import Ref, Store
+from calibrant.validate.fidelity import measure_fidelity
+from calibrant.validate.reference import Reference, reference_outputs
+
+# Multiplications for the whole step, which settle how many rows each measurement gets.
+BUDGET = 1e12
+FEWEST_ROWS, MOST_ROWS = 2, 24
+TRIED_DYNAMIC = 4
+VARIANTS: tuple[Variant, ...] = ("kernel", "storage")
+
+
+class Sensitivity(Document):
+    """Each figure is noise over the outputs' signal power, with nothing else rounded. They add up."""
+
+    rows: int
+    static: dict[int, float]
+    dynamic: dict[int, float]
+    """By variable. Only the noisiest are tried with dynamic scales."""
+    weights: dict[str, dict[Variant, float]]
+
+
+@dataclass(frozen=True)
+class _Source:
+    """What is measured in one go. A variable that only layers read goes with their weights."""
+
+    variable: int | None
+    weights: list[list[Layer]]
+
+
+def measure_sensitivity(
+    store: Store, *, graph: Ref, plan: Ref, statistics: Ref, fit: Ref, reference: Ref, gate: GateOptions
+) -> Ref:
+    planned, fitted, seen = Plan.get(store, plan), Fitted.get(store, fit), Statistics.get(store, statistics)
+    sources = _sources(planned, fitted)
+    affordable = BUDGET * seen.rows / (sum(seen.multiplies.values()) * len(sources) + 1)
+    rows = round(min(max(affordable, FEWEST_ROWS), MOST_ROWS))
+    reference = _for_few_rows(store, reference, rows, gate)
+    gated = GatedGraph(store, graph, planned, fitted.encodings)
+
+    def noise(run: Run) -> float:
+        return measure_fidelity(store, reference, run, gate, limit=rows).noise
+
+    static, weights = {}, {}
+    for source in track(sources, "Measuring sensitivity", len(sources)):
+        tried = [_first_variant(fitted, users[0].weight) for users in source.weights]
+        restored = {
+            each.weight: restore(store, users[0], each) for users, each in zip(source.weights, tried, strict=True)
+        }
+        measured = noise(gated.rounding([] if source.variable is None else [source.variable], restored))
+        # The fit's own estimates tell the causes apart.
+        predicted = [_predicted(fitted, users) for users in source.weights]
+        of_input = _predicted_input(fitted, source)
+        ratio = measured / (of_input + sum(each[used.variant] for each, used in zip(predicted, tried, strict=True)))
+        for used, each in zip(tried, predicted, strict=True):
+            weights[used.weight] = {variant: ratio * share for variant, share in each.items()}
+        if source.variable is not None:
+            static[source.variable] = ratio * of_input
+    dynamic = {}
+    dense = (index for index in static if planned.variables[index].axis == -1)
+    for index in sorted(dense, key=lambda index: -static[index])[:TRIED_DYNAMIC]:
+        fixed, moving = (noise(gated.rounding([index], {}, dynamic=each)) for each in (False, True))
+        dynamic[index] = static[index] * moving / fixed if fixed else static[index]
+    return Sensitivity(rows=rows, static=static, dynamic=dynamic, weights=weights).put(store)
+
+
+def _sources(plan: Plan, fitted: Fitted) -> list[_Source]:
+    linked = {index for link in plan.links for index in link.inputs}
+    together, apart = defaultdict(list), []
+    for users in plan.users().values():
+        if len(users) == 1 and users[0].reads in fitted.encodings and users[0].reads not in linked:
+            together[users[0].reads].append(users)
+        else:
+            apart.append(_Source(None, [users]))
+    return [*(_Source(index, together[index]) for index in fitted.encodings), *apart]
+
+
+def _first_variant(fitted: Fitted, weight: str) -> Rounded:
+    return next(fitted.weights[weight, variant] for variant in VARIANTS if (weight, variant) in fitted.weights)
+
+
+def _predicted(fitted: Fitted, users: list[Layer]) -> dict[Variant, float]:
+    return {
+        variant: sum(each.weight_noise for layer in users if (each := fitted.effects.get((layer.name, variant))))
+        + 1e-12
+        for variant in VARIANTS
+        if (users[0].weight, variant) in fitted.weights
+    }
+
+
+def _predicted_input(fitted: Fitted, source: _Source) -> float:
+    if source.variable is None:
+        return 0
+    effects = (fitted.effects.get((users[0].name, "kernel")) for users in source.weights)
+    return sum(effect.input_noise for effect in effects if effect) + 1e-12
+
+
+def _for_few_rows(store: Store, reference: Ref, rows: int, gate: GateOptions) -> Ref:
+    """A reference is read in whole batches, and for a large model even one is too much."""
+    whole = Reference.get(store, reference)
+    if rows >= whole.batch_size:
+        return reference
+    few = reference_outputs(
+        store,
+        source=whole.source,
+        rows=whole.rows,
+        outputs=gate.outputs,
+        metric=MetricOptions(name="none"),
+        most_rows=rows,
+    )
+    return Reference.get(store, few).model_copy(update={"layouts": whole.layouts}).put(store)

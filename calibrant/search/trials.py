@@ -1,0 +1,82 @@
+"""Emits plans and measures them on the choosing rows."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from calibrant.config.gate import GateOptions
+from calibrant.data.dataset import Dataset
+from calibrant.progress import announce
+from calibrant.quantization.plan import Rung
+from calibrant.runtime.sessions import Run, open_model
+from calibrant.runtime.timing import compare_speed
+from calibrant.search.choice import Trial
+from calibrant.search.frontier import Rungs
+from calibrant.store.store import Ref, Store
+from calibrant.targets.table import Target
+from calibrant.validate.fidelity import measure_fidelity
+from calibrant.validate.reference import Reference
+from calibrant.validate.tally import RATIO_LIMIT, decibels
+
+# Multiplications in a first look at a plan, which settles the matter if it is this many times off the margin.
+GLANCE_BUDGET = 1e11
+FEWEST_ROWS = 16
+CLEAR = 3
+RACE_SECONDS = 0.6
+
+
+class Trials:
+    def __init__(
+        self,
+        store: Store,
+        emit: Callable[[Rungs], Ref],
+        reference: Ref,
+        target: Target,
+        gate: GateOptions,
+        margin: float,
+        row_multiplies: float,
+    ) -> None:
+        self._store, self._emit, self._reference, self._target, self._margin = store, emit, reference, target, margin
+        self._stored = Reference.get(store, reference)
+        self._glance = max(FEWEST_ROWS, round(GLANCE_BUDGET / (row_multiplies + 1)))
+        self._gate = gate
+        if self._stored.metric and self._stored.metric.name == "perplexity":
+            # The KL divergence is what the logarithm of perplexity is expected to rise by.
+            self._gate = gate.model_copy(update={"max_kl": min(gate.max_kl, math.log1p(gate.max_metric_loss) / margin)})
+        self._made: dict[tuple[Rung, ...], Trial] = {}
+
+    def accepts(self, rungs: Rungs) -> bool:
+        key = tuple(rungs.values())
+        if key not in self._made:
+            announce(f"Trying plan {len(self._made) + 1}")
+            run = self._open(rungs)
+            for limit in (self._glance, None) if 2 * self._glance <= self._stored.row_limit else (None,):
+                fidelity = measure_fidelity(self._store, self._reference, run, self._gate, limit=limit)
+                if not self._margin / CLEAR < fidelity.strain < self._margin * CLEAR:
+                    break
+            self._made[key] = Trial(
+                layers=Counter(rungs.values()),
+                predicted_speedup=None,
+                sqnr_db=decibels(fidelity.noise),
+                strain=min(fidelity.strain, RATIO_LIMIT),
+                accepted=fidelity.strain <= self._margin,
+            )
+        return self._made[key].accepted
+
+    def outruns(self, rungs: Rungs, other: Rungs) -> bool:
+        """Whether the first plan is faster beyond doubt."""
+        timing = self._gate.timing
+        feeds = Dataset(self._store, self._stored.rows).typical_batch(timing.batch_size).feeds
+        speed = compare_speed(self._open(other, spin=True), self._open(rungs, spin=True), feeds, RACE_SECONDS)
+        return speed.speedup > 1 + min(speed.noise, 0.1)
+
+    def record(self, chosen: Rungs, speedup_of: Callable[[Rungs], float | None]) -> tuple[Trial, ...]:
+        plans = (dict(zip(chosen, key, strict=True)) for key in self._made)
+        return tuple(
+            trial.model_copy(update={"chosen": rungs == chosen, "predicted_speedup": speedup_of(rungs)})
+            for rungs, trial in zip(plans, self._made.values(), strict=True)
+        )
+
+    def _open(self, rungs: Rungs, *, spin: bool = False) -> Run:
+        threads = self._gate.timing.threads if spin else 0
+        return open_model(self._store.path(self._emit(rungs)), self._target.runtime, threads, spin=spin)
