@@ -62,6 +62,8 @@ class _Folder:
             return self._take_branch(node)
         if not is_pure(node) or is_op(node, "QuantizeLinear", "DequantizeLinear"):
             return False
+        if is_op(node, "Range"):
+            self._make_scalars(node)
         if all(value is None or tensor_of(value) is not None for value in node.inputs):
             return self._compute(node)
         if is_op(node, "CastLike"):
@@ -90,6 +92,12 @@ class _Folder:
         ]
         self.editor.replace_by_constants(node, tensors)
         return True
+
+    def _make_scalars(self, node: ir.Node) -> None:
+        """Runtimes accept a bound of shape [1] while it is computed, and refuse the model once it is a constant."""
+        for index, value in enumerate(node.inputs):
+            if (bound := constant_of(value)) is not None and bound.shape == (1,):
+                self.editor.rewire(node, index, self.editor.constant(bound[0], f"{node.name}_bound"))
 
     def _allowance(self, node: ir.Node) -> int:
         """The elements of the inputs that folding will free, or that a layer needs in another layout."""

@@ -65,11 +65,11 @@ def _cancel(editor: Editor) -> None:
             node.replace_input_with(0, earlier.inputs[0])
             released.append(earlier.outputs[0])
         source, result = operand(node), node.outputs[0]
+        twin = first.get((source.graph, source, order)) or first.setdefault((node.graph, source, order), result)
         if order == tuple(sorted(order)):
             editor.replace(result, source)
-        elif (twin := first.setdefault((node.graph, source, order), result)) is not result:
-            if not result.is_graph_output():
-                editor.replace(result, twin)
+        elif twin is not result:
+            editor.replace(result, twin)
         released.append(result)
     editor.release(*released)
 
@@ -171,20 +171,22 @@ class _Sinker:
         return [s for s in slots if s in self.inner_slots], [s for s in slots if s not in self.inner_slots]
 
     def _gain(self, region: _Region, order: Order) -> int:
-        gain, back = 0, inverse(order)
+        gain, back, members = 0, inverse(order), set(region.values)
         for value in region.values:
             runs, readers = self.runs[value.graph], [reader for reader, _ in self._slots(value)[1]]
             turning = {r: turn for r in readers if isinstance(r, ir.Node) and (turn := _order_of(r)) is not None}
-            gain += sum(self.runs[reader.graph] for reader, turn in turning.items() if turn == back)
+            # A Transpose from the region into itself stays, whatever the order.
+            gain += sum(
+                self.runs[r.graph] for r, turn in turning.items() if turn == back and r.outputs[0] not in members
+            )
             if value in self.inner_values:
                 gain -= runs * any(r not in turning and not _absorbs(r, order) for r in readers)
-            elif (entering := _order_of(value.producer())) is not None:
-                gain += runs * ((not readers) - (entering != order))
+            elif (maker := value.producer()) is not None and (entering := _order_of(maker)) is not None:
+                gain += runs * ((not readers) - (entering != order or maker.inputs[0] in members))
             elif tensor_of(value) is None:
                 gain -= runs
-        operands = (operand(*slot) for slot in region.narrow)
-        gain -= sum(self.runs[value.graph] for value in operands if tensor_of(value) is None)
-        return gain - sum(self.runs[node.graph] for node, _ in region.stacks)
+        converted = [node for node, index in region.narrow if tensor_of(node.inputs[index]) is None]
+        return gain - sum(self.runs[node.graph] for node in (*converted, *(node for node, _ in region.stacks)))
 
     def _reorder(self, region: _Region, order: Order) -> None:
         for value in region.values:

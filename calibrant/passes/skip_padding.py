@@ -42,9 +42,10 @@ def _skip_in(graph: ir.Graph, known: Symbolic, editor: Editor) -> bool:
         weights = operand(attention.context)
         dims = known.dims(weights) or ()
         masks = [_for_all_queries(mask) for mask in attention.masks if mask.magnitude() > MASKED_BY / 10]
-        if len(dims) == 4 and len(masks) == 1 and len(known.dims(tensor := masks[0].tensor) or ()) == 4:
-            if tensor in shared or (tensor.graph is not graph and tensor_of(tensor) is None):
-                blocks[masks[0], (dims[0], dims[3])].append(attention)
+        if len(dims) != 4 or len(masks) != 1 or len(known.dims(tensor := masks[0].tensor) or ()) != 4:
+            continue
+        if tensor in shared or (tensor.graph is not graph and tensor_of(tensor) is None):
+            blocks[masks[0], (dims[0], dims[3])].append(attention)
     if not blocks:
         return False
     mask, grid = max(blocks, key=lambda key: len(blocks[key]))
