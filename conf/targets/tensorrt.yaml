@@ -8,4 +8,6 @@ saturates: true
 integer_chains: false
 skip_factors: false
 rungs: [static, weights]
+# Its shapes would depend on the data.
+skips_passes: [skip-padding]
 note: This model was not run on TensorRT. Its accuracy was measured in ONNX Runtime, and its speed there says nothing about a GPU.
