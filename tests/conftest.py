@@ -63,3 +63,13 @@ def tiny_run(join_prefect, new_home, tmp_path_factory):
     job = load_job(write_tiny_job(tmp_path_factory.mktemp("tiny"), home=new_home(), out="int8.onnx"))
     with join_prefect():
         return job, launch(job)
+
+
+@pytest.fixture(scope="session")
+def judged(join_prefect, new_home, tmp_path_factory):
+    """A home, and the results of a passed run `good` and a later failed run `bad` in it. Not to be changed."""
+    from support.judged import judged_runs
+
+    home = new_home()
+    with join_prefect():
+        return home, *judged_runs(tmp_path_factory.mktemp("judged"), home)

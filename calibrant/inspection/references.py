@@ -11,6 +11,7 @@ from typing import TypeVar
 from calibrant.errors import InputError, redact
 from calibrant.graph.hub import SCHEME
 from calibrant.graph.source import locate_model
+from calibrant.report.account import damaged
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.runs import RunRecord, all_runs
 from calibrant.store.store import Ref
@@ -55,7 +56,7 @@ class Artifact:
         if not self.is_graph:
             raise InputError(f"{self.ref} is not a graph. It can be read where it lies: {self.path}")
         if not self.store.is_intact(self.ref):
-            raise InputError(f"The artifact {self.ref} is damaged or gone. Run its job again to rebuild it.")
+            raise damaged(self.ref)
         return self
 
 

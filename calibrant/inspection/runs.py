@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
-from calibrant.errors import InputError
 from calibrant.inspection.references import StoredRun
 from calibrant.report.account import Account, Layer, Scale
 from calibrant.results import Check
@@ -65,14 +64,8 @@ class RunDiff(Record):
 
 def describe_run(run: StoredRun) -> RunFacts:
     account = Account.of(run.store, run.record)
-    try:
-        found = {"notes": account.all_notes, "layers": account.layers, "scales": account.scales}
-        verdict = dict(account.verdict or ())
-    except (FileNotFoundError, ValueError) as error:
-        raise InputError(
-            f"Artifacts of the run {run.record.id} are damaged or gone. Run its job again to rebuild them."
-        ) from error
-    return RunFacts.model_validate(dict(RunLine.of(run.record)) | verdict | found | {"steps": run.record.steps})
+    found = {"notes": account.all_notes, "layers": account.layers, "scales": account.scales, "steps": account.steps}
+    return RunFacts.model_validate(dict(RunLine.of(run.record)) | dict(account.verdict or ()) | found)
 
 
 def diff_runs(first: StoredRun, second: StoredRun) -> RunDiff:

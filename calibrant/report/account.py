@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Self, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ import onnx
 
 from calibrant.calibrate.statistics import Statistics, get_ranges
 from calibrant.data.splitting import Splits
+from calibrant.errors import InputError
 from calibrant.quantization.coverage import Coverage, LayerResult
 from calibrant.quantization.fit import Fit
 from calibrant.quantization.plan import INTEGER_RUNGS
@@ -17,7 +19,7 @@ from calibrant.report.operators import count_changes, count_operators
 from calibrant.search.choice import Choice
 from calibrant.store.documents import Document, Record, get_table
 from calibrant.store.runs import RunRecord, StepUse
-from calibrant.store.store import Ref, Store
+from calibrant.store.store import Ref, Store, file_digest
 from calibrant.validate.depth import Depth
 from calibrant.validate.verdict import Verdict
 
@@ -56,6 +58,10 @@ class PassChange(Record):
     operators: dict[str, int]
 
 
+def damaged(ref: Ref) -> InputError:
+    return InputError(f"The artifact {ref} is damaged or gone. Run its job again to rebuild it.")
+
+
 @dataclass(frozen=True)
 class Account:
     store: Store
@@ -74,7 +80,14 @@ class Account:
         return {use.name: use.artifact for use in self.steps}
 
     def document(self, kind: type[Kind], step: str) -> Kind | None:
-        return kind.get(self.store, self.made[step]) if step in self.made else None
+        return kind.get(self.store, self._sound(self.made[step])) if step in self.made else None
+
+    def _sound(self, ref: Ref) -> Ref:
+        """Only the file itself is checked: its members may be gigabytes that nothing here reads."""
+        path = self.store.path(ref)
+        if not (path.is_file() and file_digest(path) == path.stem):
+            raise damaged(ref)
+        return ref
 
     @cached_property
     def verdict(self) -> Verdict | None:
@@ -100,7 +113,10 @@ class Account:
         fit, statistics = self.document(Fit, "fit"), self.document(Statistics, "merge-statistics")
         if not (fit and statistics):
             return []
-        ranges, table = get_ranges(self.store, statistics.ranges), get_table(self.store, fit.scales)
+        ranges, table = (
+            get_ranges(self.store, self._sound(statistics.ranges)),
+            get_table(self.store, self._sound(fit.scales)),
+        )
         channels = zip(table["factors"], table["shifts"], strict=True)
         return [
             Scale(
@@ -115,10 +131,11 @@ class Account:
     @cached_property
     def float_graphs(self) -> list[tuple[str, Ref]]:
         """The source model, then the graph after each pass."""
-        return [(use.name, use.artifact) for use in self.steps if use.artifact.endswith(".onnx") and _is_float(use)]
+        before_plan = takewhile(lambda use: use.name != "plan", self.steps)
+        return [(use.name, use.artifact) for use in before_plan if use.artifact.endswith(".onnx")]
 
     def graph(self, ref: Ref) -> onnx.ModelProto:
-        return onnx.ModelProto.FromString(self.store.path(ref).read_bytes())
+        return onnx.ModelProto.FromString(self.store.path(self._sound(ref)).read_bytes())
 
     @cached_property
     def passes(self) -> list[PassChange]:
@@ -133,7 +150,3 @@ class Account:
             )
             for (_, before), (name, after) in zip(self.float_graphs, self.float_graphs[1:], strict=False)
         ]
-
-
-def _is_float(use: StepUse) -> bool:
-    return use.name not in ("check-passes", "emit")

@@ -17,8 +17,8 @@ from calibrant.report.operators import nodes_of
 MOST_NODES = 5000
 LINES, LINE_HEIGHT = 40, 16
 LANES, LANE_WIDTH = 7, 9
-PANEL_WIDTH = 310
-LABEL_LETTERS = 38
+PANEL_WIDTH = 320
+LABEL_LETTERS = 39
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def _added_noise(depth: Depth) -> dict[str, float]:
 def advise(failed: set[str], at_fault: Sequence[str], accuracy: Accuracy, coverage: Coverage) -> Iterator[str]:
     if at_fault:
         setting = shlex.quote(f"layers.exclude={dumps(list(at_fault), ensure_ascii=False)}")
-        yield f"The most error comes from {', '.join(at_fault)}. Keep them in float with --set {setting}."
+        yield f"Keep the layers that add the most error in float, beside any that you exclude already: --set {setting}"
     if failed & INACCURATE and any(layer.precision in ("static", "dynamic") for layer in coverage.layers):
         yield "Calibrate on more rows that are like the gate's, or keep the compute in float with --precision weights."
     if failed & {"worst_rows", "finite"}:

@@ -94,7 +94,7 @@ def _metric_check(metric: MetricResult, options: GateOptions) -> Check:
     allowed = options.max_metric_loss
     passed = not metric.loses_more_than(allowed)
     message = (
-        f"{metric.name} {metric.other:.4g} against {metric.base:.4g} in FP32: a loss of {metric.loss:.2%}, "
+        f"{metric.name} {metric.other:#.4g} against {metric.base:#.4g} in FP32: a loss of {metric.loss:.2%}, "
         f"{metric.confidence:.0%} interval {metric.loss_low:.2%} to {metric.loss_high:.2%} (at most {allowed:.2%})"
     )
     if passed and metric.loss_high > allowed:
