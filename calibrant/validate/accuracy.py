@@ -1,5 +1,7 @@
 """Everything that the gate needs to know of a model's outputs. No threshold enters, so changing one reruns nothing."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from calibrant.data.dataset import Dataset
@@ -13,6 +15,7 @@ from calibrant.validate.layout import Layout
 from calibrant.validate.metric_table import start_metric
 from calibrant.validate.metrics import MetricResult
 from calibrant.validate.reference import Reference
+from calibrant.validate.shards import replay
 from calibrant.validate.tally import Deviation
 
 ROWS_NAMED = 5
@@ -32,10 +35,15 @@ class Accuracy(Document):
     notes: tuple[str, ...]
 
 
-def measure_accuracy(store: Store, *, emitted: Ref, reference: Ref, runtime: Runtime, metric_source: str = "") -> Ref:
-    """Runs the emitted file on the reference's rows. `metric_source` is there for the step's key alone."""
+def measure_accuracy(
+    store: Store, *, emitted: Ref, reference: Ref, runtime: Runtime, metric_source: str = "", shards: Sequence[Ref] = ()
+) -> Ref:
+    """Runs the emitted file on the reference's rows, or reads what `shards` of them gave.
+
+    `metric_source` is there for the step's key alone.
+    """
     stored = Reference.get(store, reference)
-    run = open_model(store.path(emitted), runtime)
+    run = replay(store, shards, len(stored.layouts)) if shards else open_model(store.path(emitted), runtime)
     comparison = Comparison(stored.layouts)
     means = {index: MeanOverRows(layout) for index, layout in enumerate(stored.layouts) if layout.kind == "values"}
     metric = start_metric(stored.metric, stored.layouts)
