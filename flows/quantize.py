@@ -6,7 +6,7 @@ load data  -> split ------------^                                    ^          
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prefect import flow
 
@@ -24,6 +24,7 @@ from calibrant.tasks.run import Run, open_run
 from calibrant.tasks.trail import Trail
 from calibrant.tracking.machine import machine
 from calibrant.validate.metric_table import metric_source
+from calibrant.validate.reference import Reference
 from calibrant.validate.speed import Timing
 
 
@@ -78,12 +79,13 @@ def calibrate(trail: Trail, inputs: Inputs) -> Calibrated:
         passes.append((name, graph))
     plan = quantization.plan_layers(trail, graph=graph, options=job.layers)
 
-    def reference(name: str, rows: Ref) -> Ref:
-        step = validation.reference_outputs.named(name)
-        return step(trail, source=source, rows=rows, outputs=job.gate.outputs, metric=job.gate.metric)
-
-    choosing_reference = reference("choosing-reference", splits.choosing)
-    gate_reference = reference("reference", splits.gate)
+    references = [
+        validation.reference_outputs.named(name).start(
+            trail, source=source, rows=rows, outputs=job.gate.outputs, metric=job.gate.metric
+        )
+        for name, rows in (("choosing-reference", splits.choosing), ("reference", splits.gate))
+    ]
+    choosing_reference, gate_reference = (wait() for wait in references)
     graph = graphs.check_passes(trail, source=source, passes=passes, rows=splits.statistics)
 
     rows = min(len(Dataset(trail.run.store, splits.statistics)), job.calibration.max_rows)
@@ -144,13 +146,7 @@ def quantize(trail: Trail, calibrated: Calibrated, target: Target) -> tuple[Ref,
 
 def validate(trail: Trail, calibrated: Calibrated, target: Target, emitted: Ref, coverage: Ref) -> None:
     job, source = trail.run.job, calibrated.inputs.source
-    accuracy = validation.measure_accuracy(
-        trail,
-        emitted=emitted,
-        reference=calibrated.gate_reference,
-        runtime=target.runtime,
-        metric_source=metric_source(job.gate.metric),
-    )
+    accuracy = measure_accuracy(trail, emitted, calibrated.gate_reference, target)
     rows = calibrated.inputs.splits.gate
     depth = validation.measure_depth(
         trail, graph=calibrated.graph, emitted=emitted, plan=calibrated.plan, fit=trail.artifacts["fit"], rows=rows
@@ -177,4 +173,24 @@ def validate(trail: Trail, calibrated: Calibrated, target: Target, emitted: Ref,
         timing=timing,
         coverage=coverage,
         options=job.gate,
+    )
+
+
+def measure_accuracy(trail: Trail, emitted: Ref, reference: Ref, target: Target) -> Ref:
+    """On a cluster, many rows are run in shards first. One machine has no need to store their outputs."""
+    job = trail.run.job
+    count = math.ceil(Reference.get(trail.run.store, reference).row_limit / job.execution.shard_rows)
+    started = [
+        validation.run_shard.named(f"validate-{index + 1}").start(
+            trail, emitted=emitted, reference=reference, runtime=target.runtime, shard=(index, count)
+        )
+        for index in range(count if job.execution.dask and count > 1 else 0)
+    ]
+    return replace(validation.measure_accuracy, local=job.gate.metric.is_custom)(
+        trail,
+        emitted=emitted,
+        reference=reference,
+        runtime=target.runtime,
+        metric_source=metric_source(job.gate.metric),
+        shards=[wait() for wait in started],
     )

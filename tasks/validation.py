@@ -1,9 +1,10 @@
 """Steps of the gate."""
 
 from calibrant.tasks.step import Step
-from calibrant.validate import accuracy, depth, reference, speed, verdict
+from calibrant.validate import accuracy, depth, reference, shards, speed, verdict
 
 reference_outputs = Step("reference", reference.reference_outputs)
+run_shard = Step("validate", shards.run_shard)
 measure_accuracy = Step("accuracy", accuracy.measure_accuracy)
 measure_depth = Step("depth", depth.measure_depth)
 measure_speed = Step("speed", speed.measure_speed, lasting=speed.speed_passed, local=True)

@@ -11,7 +11,7 @@ class ExecutionOptions(Section):
     dask: str | None = Field(None, pattern=r"^(local|(tcp|tls)://[^\s@/?]+)$")
     """A Dask scheduler's address such as `tcp://host:8786`, or `local` for a cluster on this machine."""
     shard_rows: int = Field(512, ge=1)
-    """Calibration is cut into shards of about this many rows, with Dask or without, so both give the same model."""
+    """Rows in a shard of calibration or validation. Calibration is cut the same way without Dask."""
 
 
 class TrackingOptions(Section):

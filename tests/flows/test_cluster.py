@@ -33,11 +33,11 @@ def cluster(tmp_path):
 
 
 def results(command):
-    """By model: each step's artifact, but for those that a clock goes into."""
+    """By model: each step's artifact, but for those that a clock goes into or that only a cluster makes."""
     assert command.code == 0, command.stderr
-    timed = ("speed", "verdict")
+    apart = ("speed", "verdict", "validate-")
     return [
-        {step["name"]: step["artifact"] for step in outcome["steps"] if step["name"] not in timed}
+        {step["name"]: step["artifact"] for step in outcome["steps"] if not step["name"].startswith(apart)}
         for outcome in command.json["outcomes"]
     ]
 
@@ -53,7 +53,7 @@ def worker_waiting_for(lock, workers, running):
 
 def test_a_cluster_that_loses_a_worker_gives_the_single_machine_result(tmp_path, new_home, cluster, prefect):
     address, workers = cluster
-    job = write_tiny_job(tmp_path, model=["model.onnx", "other.onnx"], **{"execution.shard_rows": 40})
+    job = write_tiny_job(tmp_path, model=["model.onnx", "other.onnx"], **{"execution.shard_rows": 32})
     onnx.save(tiny_model(seed=1), tmp_path / "other.onnx")
     alone = calibrant("run", job, "--home", new_home(), "--json")
     assert "calibrate-3" in results(alone)[0]
@@ -68,3 +68,4 @@ def test_a_cluster_that_loses_a_worker_gives_the_single_machine_result(tmp_path,
 
     assert results(running.result()) == results(alone)
     assert not any(step["reused"] for step in running.result().json["steps"])
+    assert "validate-2" in {step["name"] for step in running.result().json["steps"]}
