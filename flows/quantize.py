@@ -14,7 +14,7 @@ from calibrant.config.job import Job
 from calibrant.data.dataset import Dataset
 from calibrant.flows.cluster import for_each_model
 from calibrant.flows.inputs import Inputs, read_inputs
-from calibrant.passes.pipeline import pass_names
+from calibrant.flows.outline import passes_of
 from calibrant.results import Result
 from calibrant.store.store import Ref
 from calibrant.targets.table import Target, load_target
@@ -74,7 +74,7 @@ def quantize_model(run: Run, model: str) -> None:
 def calibrate(trail: Trail, inputs: Inputs) -> Calibrated:
     job, source, splits = trail.run.job, inputs.source, inputs.splits
     graph, passes = source, []
-    for name in pass_names(job.passes):
+    for name in passes_of(job):
         graph = graphs.run_pass.named(name)(trail, graph=graph, name=name)
         passes.append((name, graph))
     plan = quantization.plan_layers(trail, graph=graph, options=job.layers)
