@@ -12,15 +12,15 @@ from calibrant.config.reading import ReadOptions
 from calibrant.data.lines import MAX_COLUMNS, MAX_LINE, read_lines
 from calibrant.data.tables import (
     LABEL_NAMES,
-    PAIR_NAMES,
     SAMPLED_ROWS,
-    TEXT_NAMES,
+    USUAL_TEXT_NAMES,
     Record,
     Table,
     listed,
     plain_name,
     spells_numbers,
 )
+from calibrant.data.tensors import DECIMAL_COMMA, THOUSANDS, with_decimal_point
 from calibrant.errors import InputError
 
 SEPARATORS = "\t;,|"
@@ -51,13 +51,18 @@ class DelimitedTable(Table):
         self._bare = head.separator == "\t" and all(
             line.count("\t") == len(head.names) - 1 for line in self._body() if line.strip()
         )
+        self._comma_columns: tuple[str, ...] = ()
         # Of a long cell, both ends tell its kind.
-        self.classify(
-            [
-                record._replace(cells={name: cell[:200] + cell[200:][-8:] for name, cell in record.cells.items()})
-                for record in islice(self.read(self.columns), SAMPLED_ROWS if len(self.columns) < 1024 else 4)
-            ]
-        )
+        first = [
+            record._replace(cells={name: cell[:200] + cell[200:][-8:] for name, cell in record.cells.items()})
+            for record in islice(self.read(self.columns), SAMPLED_ROWS if len(self.columns) < 1024 else 4)
+        ]
+        self.classify(first)
+        # One 4,75 shows that the file's 2,615 is a fraction too.
+        numeric = tuple(name for name in self.columns if name not in self.texts)
+        cells = (record.cells[name] for record in first for name in numeric)
+        if any(DECIMAL_COMMA.fullmatch(cell) and not THOUSANDS.fullmatch(cell) for cell in cells):
+            self._comma_columns = numeric
 
     def read(self, columns: Sequence[str]) -> Iterator[Record]:
         names, source = self._head.names, f"{self.name} line "
@@ -75,6 +80,8 @@ class DelimitedTable(Table):
                     f"Put quotes around text that holds {self._head.separator!r}."
                 )
             cells += [""] * (len(names) - len(cells))
+            for name in self._comma_columns:
+                cells[places[name]] = with_decimal_point(cells[places[name]])
             yield Record(source, number, {name: cells[places[name]] for name in columns})
 
     def _first_lines(self) -> list[str]:
@@ -115,8 +122,7 @@ def _unquoted(cell: str) -> str:
 
 def _expected_names(options: ReadOptions) -> set[str]:
     given = [options.label or "", *(options.text or ()), *options.columns.values()]
-    paired = [first for first, _ in PAIR_NAMES]
-    return {plain_name(name) for name in (*LABEL_NAMES, *TEXT_NAMES, *paired, *given) if name}
+    return {plain_name(name) for name in (*LABEL_NAMES, *USUAL_TEXT_NAMES, *given) if name}
 
 
 def _find_head(lines: list[str], expected: set[str], is_tsv: bool) -> Head:

@@ -15,7 +15,7 @@ from calibrant.data.objects import open_objects
 from calibrant.data.rows import InputCellError, RowMaker
 from calibrant.data.samples import SampleReader
 from calibrant.data.stored import StoredRows, put_index
-from calibrant.data.tables import CellError, Table, listed
+from calibrant.data.tables import CellError, Table, listed, quoted
 from calibrant.data.user_code import load_function, names_function
 from calibrant.data.writing import RowWriter
 from calibrant.errors import InputError
@@ -68,7 +68,7 @@ class _Loader:
     _maker: RowMaker
 
     def __init__(self, layout: Layout, companions: Companions, options: ReadOptions, metric: str) -> None:
-        self._layout, self._companions, self._options, self._metric = layout, companions, options, metric
+        self._layout, self._companions, self._options = layout, companions, options
         self._reader = SampleReader(layout, companions, options, metric)
         self._notes: dict[str, None] = {}
         self._from_columns: set[str] = set()
@@ -84,15 +84,20 @@ class _Loader:
                 given += self._write_table(table)
         if not self._writer.count:
             subject = os.fspath(data) if isinstance(data, str | os.PathLike) else "The data"
-            hints = [" An iterator can be read only once: give a list."] if isinstance(data, Iterator) else []
-            hints += [" The text is shorter than one window: set reading.windows=false."] * bool(self._reader.notes)
-            raise InputError(f"{subject} has no rows.{''.join(hints)}")
+            if self._reader.reads_windows:
+                raise InputError(f"{subject} is shorter than one window. Add text, or set reading.max_length.")
+            hint = " An iterator can be read only once: give a list." if isinstance(data, Iterator) else ""
+            raise InputError(f"{subject} has no rows.{hint}")
 
     def describe(self, store: Store, content: Ref) -> StoredRows:
         layout, writer, maker = self._layout, self._writer, self._maker
         inputs, label = maker.fields()
-        classes, class_note = self._reader.labels.classes(self._companions, layout.class_count, self._metric)
-        notes = [*self._notes, *self._reader.notes, class_note, self._constant_note()]
+        classes, class_note = self._reader.labels.classes(self._companions)
+        if writer.whole_labels and not self._paired:
+            self._reader.labels.check_range()
+        notes = [*self._notes, class_note, self._constant_note()]
+        if self._reader.reads_windows:
+            notes.append("The text was read as running text, in windows of tokens (reading.windows).")
         return StoredRows(
             content=content,
             index=put_index(store, writer.index()),
@@ -106,7 +111,7 @@ class _Loader:
             mask=maker.mask,
             token_ids=layout.token_ids,
             paired=self._paired,
-            notes=tuple(dict.fromkeys(filter(None, notes))),
+            notes=tuple(filter(None, notes)),
         )
 
     def _tables(self, data: object) -> Iterator[Table]:
@@ -121,6 +126,8 @@ class _Loader:
         """Returns the number of rows that it has."""
         binding, count = self._reader.binding(table), 0
         self._notes |= dict.fromkeys(table.notes)
+        for name, columns in binding.features.items():
+            self._notes[f"The input {quoted(name)} was made of these columns, in order: {listed(columns)}."] = None
         self._from_columns.update(binding.tensors, binding.images)
         for record, samples in self._reader.read(table):
             count += 1

@@ -1,5 +1,6 @@
 """Tables as samples: each row's values by the model's inputs."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -35,8 +36,8 @@ class SampleReader:
         self._constants = {name: self._constant(name, value) for name, value in options.constants.items()}
         self._bindings: dict[object, Binding] = {}
         self._preparers: dict[str, ImagePreparer] = {}
-        self.labels = Labels(options)
-        self.notes: list[str] = []
+        self.labels = Labels(options, layout, metric)
+        self.reads_windows = False
 
     def binding(self, table: Table) -> Binding:
         key = (type(table), table.columns, table.texts, table.images)
@@ -54,7 +55,7 @@ class SampleReader:
         whole = isinstance(table, ArrayTable) and self._is_one_feed(table, binding)
         records = (table.read_whole if isinstance(table, ArrayTable) and whole else table.read)(binding.columns)
         if table.is_plain_text and binding.text and self._is_running_text:
-            self.notes.append("The text was read as running text, in windows of tokens (reading.windows).")
+            self.reads_windows = True
             for record, values in self._encoder.windows(records, binding.text[0]):
                 yield record, [Sample(self._constants | values, None)]
             return
@@ -134,7 +135,10 @@ class SampleReader:
 
 
 def _as_feature(cell: Any) -> float:
-    number = as_numbers(cell)
-    if number.ndim:
-        raise CellError("it holds a list, where the other columns hold one number each")
+    try:
+        number = as_numbers(cell)
+        if number.ndim or not math.isfinite(number):
+            raise CellError(f"it holds {quoted(cell)}")
+    except CellError as error:
+        raise CellError(f"{error}. The model takes one number from each column") from None
     return float(number)

@@ -24,6 +24,7 @@ PAIR_NAMES = (
     ("question", "sentence"),
     ("premise", "hypothesis"),
 )
+USUAL_TEXT_NAMES = frozenset(TEXT_NAMES).union(*PAIR_NAMES)
 SAMPLED_ROWS = 64
 """How many of its first rows tell what a column holds."""
 _NUMBERS = re.compile(r"[\s\[]*(?:[-+\u2212]?\.?\d[\d.,eE+\-\s\[\]]*|true|false|nan|-?inf)", re.IGNORECASE)
@@ -82,16 +83,18 @@ class Table(ABC):
         return place if column in (None, UNNAMED) else f"{place}, column {quoted(column)}"
 
     def classify(self, first: Sequence[Record]) -> None:
-        """Finds the columns of words and of images' names, by most of their cells in the first rows."""
+        """Finds the columns of words and of images' names, by most of the first rows' cells that are strings."""
         if not first:
             # Without rows, no column is the wrong one.
             self.columns = ()
         texts, images = [], []
         for name in self.columns:
-            cells = [cell for record in first if not is_blank(cell := record.cells.get(name)) and isinstance(cell, str)]
+            given = [record.cells[name] for record in first if name in record.cells]
+            cells = [cell for cell in given if not is_blank(cell)]
+            has_words = bool(cells) and 2 * sum(map(spells_numbers, cells)) <= len(cells)
             if 2 * sum(map(is_image_name, cells)) > len(cells):
                 images.append(name)
-            elif cells and (2 * sum(map(spells_numbers, cells)) <= len(cells) or plain_name(name) in TEXT_NAMES):
+            elif has_words or (given and plain_name(name) in USUAL_TEXT_NAMES):
                 texts.append(name)
         self.texts, self.images, self.names_images = tuple(texts), tuple(images), bool(images)
 

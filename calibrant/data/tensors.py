@@ -3,6 +3,8 @@
 import json
 import math
 import re
+import unicodedata
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,18 +16,26 @@ from calibrant.graph.signature import Port
 Shape = tuple[int | str | None, ...]
 
 _NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
-_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+", re.ASCII)
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}", re.ASCII)
+_GROUPED = re.compile(r"[+-]?\d{1,3}(?:,\d{3})+\.\d+", re.ASCII)
+DECIMAL_COMMA = re.compile(r"[+\u2212-]?(?:\d+|\d{1,3}(?:[.\s]\d{3})+),\d+")
+THOUSANDS = re.compile(r"[+\u2212-]?[1-9]\d{0,2},\d{3}")
 
 
 def parse_number(text: str) -> float | None:
     """The number that a cell spells, with a decimal point or comma. None if it is no number."""
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
-    if _THOUSANDS.fullmatch(text):
+    text = unicodedata.normalize("NFKC", text).strip().replace("\N{MINUS SIGN}", "-")
+    if _NUMBER.fullmatch(text) or _GROUPED.fullmatch(text):
+        return float(text.replace(",", ""))
+    if THOUSANDS.fullmatch(text):
         raise CellError(f"{quoted(text)} could be a fraction or thousands; write it with a decimal point or no comma")
-    if _NUMBER.fullmatch(text) or _DECIMAL_COMMA.fullmatch(text):
-        return float(text.replace(",", "."))
+    if DECIMAL_COMMA.fullmatch(text):
+        return float(with_decimal_point(text))
     return {"true": 1.0, "false": 0.0}.get(text.casefold())
+
+
+def with_decimal_point(text: str) -> str:
+    """A number that has a decimal comma, as Python spells it. Other text stays as it is."""
+    return re.sub(r"[.\s]", "", text).replace(",", ".") if DECIMAL_COMMA.fullmatch(text) else text
 
 
 def as_numbers(cell: Any) -> Array:
@@ -76,6 +86,7 @@ def as_feed(array: Array, declared: Shape | None) -> Array:
     return array.reshape(shape)
 
 
+@lru_cache(maxsize=4096)
 def feed_shape(shape: tuple[int, ...], declared: Shape | None) -> tuple[int, ...] | None:
     """A row may be a whole feed, lack its batch axis, or be flattened where no size is in doubt."""
     if declared is None:

@@ -89,6 +89,14 @@ def test_a_table_of_features_is_one_input(store, tmp_path, content):
     assert list(rows_of(open_dataset(store, DENSE, tmp_path / "a.csv")).values()) == [[0.5, 1, 2, 3]]
 
 
+def test_a_comma_is_decimal_only_where_the_file_shows_it(store, tmp_path):
+    (path := tmp_path / "a.csv").write_text("a;b;c;d\n2,615;4,75;1.923,5;\N{MINUS SIGN}1,5\n")
+    np.testing.assert_allclose(rows_of(open_dataset(store, DENSE, path))[2], [2.615, 4.75, 1923.5, -1.5])
+    path.write_text("a;b;c;d\n1,923.5;2,615;3;4\n")
+    with pytest.raises(InputError, match="line 2, column 'b': '2,615' could be a fraction or thousands"):
+        open_dataset(store, DENSE, path)
+
+
 def test_folders_and_globs_hold_samples_or_batches(store, tmp_path):
     (folder := tmp_path / "rows").mkdir()
     for name, array in {"a": X[0], "b": X[1:2], "c": X[2:]}.items():
