@@ -55,7 +55,8 @@ def reroute(old: ir.Value, write: Callable[[], ir.Value]) -> ir.Value:
     new = write()
     for reader, index in uses:
         reader.replace_input_with(index, new)
-    old.name, new.name = new.name, old.name
+    if not old.is_graph_input():
+        old.name, new.name = new.name, old.name
     new.type, new.shape = ir.TensorType(ir.DataType.FLOAT), old.shape
     for index, output in enumerate(graph.outputs):
         if output is old:
