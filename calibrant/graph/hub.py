@@ -42,6 +42,9 @@ class HubFile:
                 f"{SCHEME}{self.repo} does not exist or is closed to you. Check its spelling, or set HF_TOKEN."
             ) from error
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+            # A mirror answers 404 without the header by which the library knows a missing file.
+            if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                return None
             # The library's message may quote a signed address.
             raise CalibrantError(
                 f"The hub did not deliver {SCHEME}{self.repo}/{self.path}, and it is not in the cache. "
