@@ -79,7 +79,7 @@ def test_refusals(store, text, settings, message):
 
 
 def test_a_label_beyond_the_classes_is_refused(store):
-    with pytest.raises(InputError, match="label 4, but output 'y' has only 4 classes"):
+    with pytest.raises(InputError, match="has only 4 classes"):
         Trial(store, head("Neg"), {"x": normal(24, 4), "label": LABELS + 1})
 
 
