@@ -2,8 +2,8 @@
 
 import asyncio
 import signal
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from uuid import UUID
 
@@ -20,6 +20,15 @@ from calibrant.store.claims import ClaimingStore
 
 POLL_SECONDS = 2
 UPKEEP_SECONDS = 5
+CHORE_SECONDS = 15
+
+
+@asynccontextmanager
+async def _if_it_answers() -> AsyncIterator[None]:
+    """For chores that can be left undone. The client would try a server that is down for a minute."""
+    with suppress(httpx.HTTPError, ObjectNotFound, TimeoutError):
+        async with asyncio.timeout(CHORE_SECONDS):
+            yield
 
 
 class _Runner(Runner):
@@ -51,7 +60,7 @@ class Schedules:
                 signal.signal(signal.SIGTERM, runner.handle_sigterm)
                 when_ready()
                 await self._attend(client, runner, ids)
-                # Prefect's runner gives up on a server that is away for a minute.
+                # Prefect's runner gives up on a server that is away for some minutes.
                 while not self._stop.is_set():
                     self.tell("Lost the Prefect server. Waiting for it.")
                     while await self._pause() and await client.api_healthcheck():
@@ -60,8 +69,9 @@ class Schedules:
                         return
                     self.tell("The Prefect server is back.")
                     await self._attend(client, *await self._new_runner())
-                for deployment in ids:
-                    await client.pause_deployment(deployment)
+                async with _if_it_answers():
+                    for deployment in ids:
+                        await client.pause_deployment(deployment)
 
     async def _new_runner(self) -> tuple[Runner, list[UUID]]:
         limit = len(self.deployments) + 1
@@ -73,8 +83,7 @@ class Schedules:
         running = asyncio.create_task(runner.start(webserver=False))
         try:
             while await self._pause() and not running.done():
-                # The next round makes up for one that an outage spoils.
-                with suppress(httpx.HTTPError, ObjectNotFound):
+                async with _if_it_answers():
                     await upkeep.drop_backlog(client, ids)
                     if self.store:
                         await upkeep.close_killed_commands(client, self.store)
