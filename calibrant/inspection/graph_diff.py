@@ -47,8 +47,8 @@ class GraphDiff(Record):
 def diff_graphs(first: Path, second: Path) -> GraphDiff:
     files = ModelFile(first), ModelFile(second)
     before, after = (file.facts() for file in files)
-    ports = Changes.between(*map(_ports, (before, after)))
-    nodes, weights = (Changes.between(*map(part, files)) for part in (_nodes, _weights))
+    ports = Changes.between(_ports(before), _ports(after))
+    nodes, weights = Changes.between(*map(_nodes, files)), Changes.between(*map(_weights, files))
     return GraphDiff(
         same=before.opset == after.opset and not (ports or nodes or weights),
         first=before,

@@ -75,7 +75,8 @@ def resolve(text: str, home: Path) -> Path | StoredRun | Artifact:
     name, colon, step = text.rpartition(":")
     if colon and not _runs_named(store, text):
         return _step_of(_only(name, _runs_named(store, name)), step)
-    return _only(text, [*_runs_named(store, text), *_artifacts_named(store, text)])
+    found: list[StoredRun | Artifact] = [*_runs_named(store, text), *_artifacts_named(store, text)]
+    return _only(text, found)
 
 
 def registered_run(uri: str, home: Path) -> StoredRun:

@@ -135,7 +135,7 @@ class Account:
         return [(use.name, use.artifact) for use in before_plan if use.artifact.endswith(".onnx")]
 
     def graph(self, ref: Ref) -> onnx.ModelProto:
-        return onnx.ModelProto.FromString(self.store.path(self._sound(ref)).read_bytes())
+        return onnx.load(self.store.path(self._sound(ref)), load_external_data=False)
 
     @cached_property
     def passes(self) -> list[PassChange]:

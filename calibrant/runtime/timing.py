@@ -12,6 +12,8 @@ MIN_BURSTS = 3
 # Two sessions of one model differ by this much, for as long as they live: their memory lies differently.
 SESSION_NOISE = 0.03
 DISPATCH_NOISE_SECONDS = 1e-5
+# Bursts that scatter more than this show a busy machine, which is no excuse for a slower model.
+TRUSTED_SCATTER = 0.1
 
 
 class Speed(Record):
@@ -20,9 +22,16 @@ class Speed(Record):
     speedup: float
     noise: float
     """The share by which the speed-up may be off."""
+    scatter: float
+    """The part of the noise that comes from bursts that disagree."""
 
     def reaches(self, speedup: float) -> bool:
-        return self.speedup * (1 + self.noise) >= speedup
+        return self.speedup * (1 + self.noise - max(0, self.scatter - TRUSTED_SCATTER)) >= speedup
+
+    def settles(self, speedup: float) -> bool:
+        """Whether measuring for longer is unlikely to show that the model falls short."""
+        is_clear = self.scatter <= TRUSTED_SCATTER or self.speedup >= speedup * (1 + self.scatter)
+        return is_clear and self.reaches(speedup)
 
 
 def compare_speed(base: Run, other: Run, feeds: Feeds, seconds: float) -> Speed:
@@ -40,12 +49,13 @@ def compare_speed(base: Run, other: Run, feeds: Feeds, seconds: float) -> Speed:
 
 def summarize_bursts(base: Sequence[float], other: Sequence[float]) -> Speed:
     """Other work only ever adds time, so the best burst is the estimate and its lead over the next is the doubt."""
-    doubt = math.hypot(_lead_of_best(base), _lead_of_best(other))
+    scatter = math.hypot(_lead_of_best(base), _lead_of_best(other))
     return Speed(
         base_ms=min(base) * 1e3,
         other_ms=min(other) * 1e3,
         speedup=min(base) / min(other),
-        noise=SESSION_NOISE + DISPATCH_NOISE_SECONDS / min(base) + doubt,
+        noise=SESSION_NOISE + DISPATCH_NOISE_SECONDS / min(base) + scatter,
+        scatter=scatter,
     )
 
 

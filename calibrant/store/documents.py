@@ -20,7 +20,7 @@ class Record(BaseModel):
 class Document(Record):
     """A JSON artifact. Any `Ref` in it is a member: kept, and checked, along with it."""
 
-    format_version: int = Field(FORMAT_VERSION, le=FORMAT_VERSION)
+    format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
 
     def put(self, store: Store) -> Ref:
         return store.put_bytes(self.model_dump_json(indent=1).encode(), ".json")

@@ -7,8 +7,6 @@ from calibrant.runtime.timing import Speed, compare_speed
 from calibrant.store.documents import Document
 from calibrant.store.store import Ref, Store
 
-# Above this much noise, a measurement that falls short of the aim says too little to pass a model.
-TRUSTED_NOISE = 0.1
 LONGER = 3
 
 
@@ -41,7 +39,7 @@ def measure_speed(
     feeds = Dataset(store, rows).typical_batch(options.batch_size).feeds
     base, other = (open_model(store.path(ref), runtime, options.threads, spin=True) for ref in (source, emitted))
     speed = compare_speed(base, other, feeds, options.seconds)
-    if not speed.reaches(min_speedup) or (speed.speedup < min_speedup and speed.noise > TRUSTED_NOISE):
+    if not speed.settles(min_speedup):
         speed = compare_speed(base, other, feeds, LONGER * options.seconds)
     return Timing(
         speed=speed,

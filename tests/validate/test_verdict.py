@@ -23,7 +23,7 @@ def layer(name, precision="static", sensitivity=None, reason=""):
 
 def verdict_on(trial, weights=None, *, layers=None, share=1, speedup=2, min_speedup=1, depth=None, **settings):
     store, weights = trial.store, weights or {}
-    speed = Speed(base_ms=speedup, other_ms=1, speedup=speedup, noise=0.05)
+    speed = Speed(base_ms=speedup, other_ms=1, speedup=speedup, noise=0.05, scatter=0.02)
     timing = Timing(speed=speed, min_speedup=min_speedup, runtime="onnxruntime", machine="", threads=0, shapes={})
     measured = {
         "accuracy": trial.accuracy(**weights),
