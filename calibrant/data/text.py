@@ -47,7 +47,10 @@ class TextEncoder:
         if self._saved.padding:
             return self._saved.padding.pad_id
         given = self._settings.get("pad_token_id")
-        return given if isinstance(given, int) and given >= 0 else None
+        if isinstance(given, int) and given >= 0:
+            return given
+        usual = map(self._tokenizer.token_to_id, ("[PAD]", "<pad>"))
+        return next((found for found in usual if found is not None), None)
 
     @property
     def predicts_tokens(self) -> bool:
