@@ -21,7 +21,7 @@ from calibrant.quantization.matrices import along_outputs
 from calibrant.quantization.plan import INTEGER_RUNGS, Layer, Plan, Rung
 from calibrant.quantization.region import integer_region
 from calibrant.quantization.rounding import Floats
-from calibrant.quantization.tags import tag
+from calibrant.quantization.tags import note_rescaled, tag
 from calibrant.search.choice import Choice
 from calibrant.store.graphs import get_graph, put_graph
 from calibrant.store.store import Ref, Store
@@ -112,7 +112,8 @@ class _Emitter:
 
     def _rename(self, layer: Layer) -> None:
         """A value that is no longer the source's must not pass for it."""
-        self.values[layer.output].name = self.editor.namer.fresh(f"{layer.output}_normalized")
+        name = self.values[layer.output].name = self.editor.namer.fresh(f"{layer.output}_normalized")
+        note_rescaled(self.editor.model, layer.name, name, *self.changes[layer.name])
 
     def _change_constants(self, node: ir.Node, encoding: Encoding) -> None:
         write = Cursor(self.editor, node.name, before=node)

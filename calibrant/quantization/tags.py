@@ -1,16 +1,36 @@
 """Which layer each node of an emitted graph computes."""
 
+import json
+from base64 import b64decode, b64encode
+
+import numpy as np
 import onnx_ir as ir
 
 from calibrant.graph.origins import METADATA_PREFIX
 from calibrant.graph.scopes import walk
+from calibrant.quantization.rounding import Floats
 
 LAYER = f"{METADATA_PREFIX}layer"
+RESCALED = f"{METADATA_PREFIX}rescaled."
 
 
 def tag(node: ir.Node | None, layer: str) -> None:
     assert node is not None
     node.metadata_props[LAYER] = layer
+
+
+def note_rescaled(model: ir.Model, layer: str, value: str, factors: Floats, shifts: Floats) -> None:
+    """Records that the layer's output in the source is `value * factors + shifts`, by channel."""
+    packed = (b64encode(np.asarray(each, "<f4").tobytes()).decode() for each in (factors, shifts))
+    model.metadata_props[RESCALED + layer] = json.dumps([value, *packed])
+
+
+def rescaled_output(model: ir.Model, layer: str) -> tuple[str, Floats, Floats] | None:
+    if RESCALED + layer not in model.metadata_props:
+        return None
+    value, *packed = json.loads(model.metadata_props[RESCALED + layer])
+    factors, shifts = (np.frombuffer(b64decode(each), "<f4") for each in packed)
+    return value, factors, shifts
 
 
 def tagged_names(model: ir.Model) -> dict[str, str]:

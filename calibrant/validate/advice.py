@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from json import dumps
 
 from calibrant.quantization.coverage import Coverage
+from calibrant.quantization.plan import INTEGER_RUNGS
 from calibrant.validate.accuracy import Accuracy
 from calibrant.validate.depth import Depth
 
@@ -17,7 +18,10 @@ INACCURATE = frozenset({"kl", "sqnr", "worst_rows", "agreement", "finite", "shap
 def layers_at_fault(coverage: Coverage, depth: Depth) -> tuple[str, ...]:
     """The quantized layers that the outputs feel most, by names that `layers.exclude` accepts."""
     quantized = [layer for layer in coverage.layers if layer.precision != "float"]
-    blame = {layer.name: layer.sensitivity for layer in quantized if layer.sensitivity} or _added_noise(depth)
+    has_integers = any(layer.precision in INTEGER_RUNGS for layer in quantized)
+    # A sensitivity is that of a layer's lowest precision, so it overstates one that the search has already raised.
+    lowest = (layer for layer in quantized if not (has_integers and layer.precision == "weights" and layer.multiplies))
+    blame = {layer.name: layer.sensitivity for layer in lowest if layer.sensitivity} or _added_noise(depth)
     ranked = sorted((layer for layer in quantized if layer.name in blame), key=lambda layer: -blame[layer.name])
     worst = [layer for layer in ranked if blame[layer.name] >= LEAST_BLAME * blame[ranked[0].name]]
     return tuple(dict.fromkeys((*layer.origins, layer.name)[0] for layer in worst))[:LAYERS_NAMED]
@@ -34,7 +38,7 @@ def advise(failed: set[str], at_fault: Sequence[str], accuracy: Accuracy, covera
     if at_fault:
         setting = shlex.quote(f"layers.exclude={dumps(list(at_fault), ensure_ascii=False)}")
         yield f"Keep the layers that add the most error in float, beside any that you exclude already: --set {setting}"
-    if failed & INACCURATE and any(layer.precision in ("static", "dynamic") for layer in coverage.layers):
+    if failed & INACCURATE and any(layer.precision in INTEGER_RUNGS for layer in coverage.layers):
         yield "Calibrate on more rows that are like the gate's, or keep the compute in float with --precision weights."
     if failed & {"worst_rows", "finite"}:
         yield "Look at the rows that changed most: inputs unlike the calibration data get clipped."

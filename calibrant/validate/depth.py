@@ -1,9 +1,11 @@
 """How the error grows from layer to layer. It explains a verdict, and decides nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calibrant.calibrate.probe import Probe
@@ -13,7 +15,9 @@ from calibrant.graph.scopes import is_op, values_by_name
 from calibrant.quantization.encoding import Encoding, get_encodings
 from calibrant.quantization.fit import Fit
 from calibrant.quantization.layers import name_of
-from calibrant.quantization.plan import Clamp, Plan
+from calibrant.quantization.plan import Layer, Plan
+from calibrant.quantization.rounding import Floats
+from calibrant.quantization.tags import rescaled_output
 from calibrant.store.documents import Document
 from calibrant.store.graphs import get_graph
 from calibrant.store.store import Ref, Store
@@ -27,41 +31,53 @@ ROWS = 2
 class Depth(Document):
     rows: int
     sqnr_db: dict[str, float]
-    """At each layer's output, with the error of all layers before it.
+    """At each layer's output, with the error of all layers before it. A layer that did not run is left out."""
 
-    Left out are layers that did not run, and those whose output was rescaled for the sake of the next layer.
-    """
+
+@dataclass(frozen=True)
+class Twin:
+    """The value of the INT8 graph that stands for a layer's output, once it is multiplied and shifted by channel."""
+
+    value: str
+    factors: Floats | float = 1
+    shifts: Floats | float = 0
+
+    def restore(self, values: NDArray[Any], layer: Layer) -> NDArray[Any]:
+        axis = 1 if layer.kind == "conv" else -1
+        restored = np.moveaxis(np.moveaxis(values, axis, -1) * self.factors + self.shifts, -1, axis)
+        return restored.clip(layer.clamp.low, layer.clamp.high) if layer.clamp else restored
 
 
 def measure_depth(store: Store, *, graph: Ref, emitted: Ref, plan: Ref, fit: Ref, rows: Ref) -> Ref:
     """Compares the float graph with the INT8 one at each layer's output, on a few rows."""
-    batch, planned, model = Dataset(store, rows).typical_batch(ROWS), Plan.get(store, plan), get_graph(store, emitted)
-    kept = values_by_name(model)
-    # Inside an integer chain there is no float result, only the kernel's integers.
-    integers = {node.name: name_of(node.outputs[0]) for node in model.graph if is_op(node, "QLinearConv")}
-    twins = {layer: layer.output if layer.output in kept else integers.get(layer.node) for layer in planned.layers}
-    found = {layer: twin for layer, twin in twins.items() if twin}
-    if not found:
-        return Depth(rows=0, sqnr_db={}).put(store)
-    expected = Probe(store, graph, values=[layer.output for layer in found], shapes=()).run(batch.feeds)[0]
-    actual = Probe(store, emitted, values=found.values(), shapes=()).run(batch.feeds)[0]
-    encodings, figures = get_encodings(store, Fit.get(store, fit).scales), {}
-    for layer, twin in found.items():
-        results = actual[twin]
-        if twin != layer.output and layer.writes is not None:
-            results = [_decode(result, encodings[layer.writes], layer.clamp) for result in results]
-        if (noise := _noise(expected[layer.output], results, batch)) is not None:
-            figures[layer.name] = round(decibels(noise), 2)
+    batch, encodings = Dataset(store, rows).typical_batch(ROWS), get_encodings(store, Fit.get(store, fit).scales)
+    twins = dict(_twins(get_graph(store, emitted), Plan.get(store, plan), encodings))
+    figures = {}
+    if twins:
+        expected = Probe(store, graph, values=[layer.output for layer in twins], shapes=()).run(batch.feeds)[0]
+        actual = Probe(store, emitted, values=[twin.value for twin in twins.values()], shapes=()).run(batch.feeds)[0]
+        for layer, twin in twins.items():
+            restored = (twin.restore(values, layer) for values in actual[twin.value])
+            if (noise := _noise(expected[layer.output], restored, batch)) is not None:
+                figures[layer.name] = round(decibels(noise), 2)
     return Depth(rows=len(batch), sqnr_db=figures).put(store)
 
 
-def _decode(integers: NDArray[Any], encoding: Encoding, clamp: Clamp | None) -> NDArray[Any]:
-    levels = np.moveaxis(integers, 1, -1).astype(np.float32) - encoding.zero_point
-    values = np.moveaxis(levels * encoding.steps + encoding.shifts, -1, 1)
-    return values.clip(clamp.low, clamp.high) if clamp else values
+def _twins(model: ir.Model, plan: Plan, encodings: dict[int, Encoding]) -> Iterator[tuple[Layer, Twin]]:
+    kept = values_by_name(model)
+    integers = {node.name: name_of(node.outputs[0]) for node in model.graph if is_op(node, "QLinearConv")}
+    for layer in plan.layers:
+        if layer.output in kept:
+            yield layer, Twin(layer.output)
+        elif (rescaled := rescaled_output(model, layer.name)) and rescaled[0] in kept:
+            yield layer, Twin(*rescaled)
+        elif layer.node in integers and layer.writes is not None:
+            # Inside an integer chain there is no float result, only the kernel's integers.
+            encoding = encodings[layer.writes]
+            yield layer, Twin(integers[layer.node], encoding.steps, encoding.limits[0])
 
 
-def _noise(expected: Sequence[NDArray[Any]], actual: Sequence[NDArray[Any]], batch: Batch) -> float | None:
+def _noise(expected: Iterable[NDArray[Any]], actual: Iterable[NDArray[Any]], batch: Batch) -> float | None:
     """Each side has an array for each time that the layer ran."""
     sums = np.zeros(d.COLUMNS)
     with np.errstate(all="ignore"):

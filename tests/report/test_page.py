@@ -40,7 +40,7 @@ def test_both_verdicts_in_a_browser(pages, judged, tmp_path):
             assert set(texts("#checks td + td")) == {check.message for check in result.checks}
             assert texts("#layers .name") == [SHOWN, "second"]
             assert texts(".drawing .static title") == [SHOWN, "second"]
-            assert len(texts("[aria-label^=SQNR] circle")) >= 1
+            assert len(texts("[aria-label^=SQNR] circle")) == 2
             assert len(texts(".chart .kept")) == len(texts("#scales .name")) == 2
             assert "-1 Identity" in element(browser, "#passes").text
             assert not texts("img") and browser.title.startswith(verdict)

@@ -94,7 +94,8 @@ def test_an_offset_that_flatters_sqnr_is_called_out(store):
 def test_a_failure_names_the_layers_in_a_setting_that_can_be_pasted(trial):
     layers = [
         layer("a", sensitivity=0.2),
-        layer("b", "weights", 0.9),
+        layer("b", "dynamic", 0.9),
+        layer("raised", "weights", 3),
         layer("c", "float", 5),
         layer("d", "static", 1e-3),
     ]
