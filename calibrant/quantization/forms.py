@@ -31,37 +31,39 @@ class Site:
     def write(self) -> Cursor:
         return Cursor(self.editor, self.layer.node, before=self.node)
 
-    @property
-    def last(self) -> ir.Node:
-        """The node that adds the bias."""
-        added = self.layer.op == "MatMul" and self.layer.has_bias
-        last = sole_reader(self.node.outputs[0]) if added else self.node
-        assert last is not None
-        return last
-
     def turned(self, weight: ir.Value) -> ir.Value:
         """[inputs, outputs]. Runtimes transpose a constant at load."""
         return self.write("Transpose", weight, perm=[1, 0]) if self.layer.axis == 0 else weight
 
 
-def float_operator(site: Site, weight: ir.Value) -> None:
-    """Keeps the source's operator, with another weight and bias."""
-    node, last = site.node, site.last
-    node.replace_input_with(1, site.turned(weight) if node.op_type == "MatMul" else weight)
-    if node.op_type != "MatMul":
+def bias_node(layer: Layer, node: ir.Node) -> ir.Node:
+    """The node that adds the layer's bias, if any does."""
+    last = sole_reader(node.outputs[0]) if layer.op == "MatMul" and layer.has_bias else node
+    assert last is not None
+    return last
+
+
+def set_bias(editor: Editor, layer: Layer, node: ir.Node, bias: ir.Value | None) -> ir.Node | None:
+    """Gives the node that adds it."""
+    last, product = bias_node(layer, node), node.outputs[0]
+    if layer.op != "MatMul":
         node.attributes.pop("beta", None)
         node.resize_inputs(3)
-        node.replace_input_with(2, site.write.constant(site.bias, "bias"))
-    elif last is not node:
-        last.replace_input_with(int(last.inputs[0] is node.outputs[0]), site.write.constant(site.bias, "bias"))
-    elif site.bias.any():
-        product = node.outputs[0]
-        last = (
-            reroute(product, lambda: Cursor.following(site.editor, product)("Add", product, site.bias)).producer()
-            or node
-        )
-    tag(node, site.layer.name)
-    tag(last, site.layer.name)
+        node.replace_input_with(2, bias)
+    elif layer.has_bias:
+        last.replace_input_with(int(last.inputs[0] is product), bias)
+    else:
+        return reroute(product, lambda: Cursor.following(editor, product)("Add", product, bias)).producer()
+    return last
+
+
+def float_operator(site: Site, weight: ir.Value) -> None:
+    """Keeps the source's operator, with another weight and bias."""
+    layer, node = site.layer, site.node
+    node.replace_input_with(1, site.turned(weight) if layer.op == "MatMul" else weight)
+    tag(node, layer.name)
+    if layer.has_bias or site.bias.any():
+        tag(set_bias(site.editor, layer, node, site.write.constant(site.bias, "bias")), layer.name)
 
 
 def integer_matmul(site: Site, weight: HeldWeight, integers: ir.Value, scale: ir.Value, zero_point: Operand) -> None:
@@ -74,7 +76,7 @@ def integer_matmul(site: Site, weight: HeldWeight, integers: ir.Value, scale: ir
     values.append(write("Add", values[-1], site.bias))
     for value in values:
         tag(value.producer(), site.layer.name)
-    site.editor.take_over(site.last.outputs[0], values[-1])
+    site.editor.take_over(bias_node(site.layer, site.node).outputs[0], values[-1])
 
 
 def integer_conv(site: Site, weight: HeldWeight, source: tuple[Operand, ...], result: tuple[Operand, ...]) -> None:

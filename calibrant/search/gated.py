@@ -1,6 +1,6 @@
 """The float graph with a switch on each source of error, so that one session can measure them all."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,11 @@ from calibrant.graph.scopes import values_by_name, walk
 from calibrant.quantization.conversions import denormalize, grid_of, normalize
 from calibrant.quantization.cursor import Cursor, reroute
 from calibrant.quantization.encoding import Encoding
-from calibrant.quantization.plan import Plan, Variable
-from calibrant.quantization.rounding import Floats
+from calibrant.quantization.fit import Fitted, Rounded
+from calibrant.quantization.forms import set_bias
+from calibrant.quantization.held_weights import restore
+from calibrant.quantization.layers import bias_of
+from calibrant.quantization.plan import Layer, Plan, Variable
 from calibrant.runtime.ort import open_graph, session_options
 from calibrant.runtime.sessions import Run, session_run
 from calibrant.store.graphs import get_graph
@@ -23,42 +26,55 @@ from calibrant.store.store import Ref, Store
 
 
 class GatedGraph:
-    """Weights are inputs of the graph, and each variable passes through an If that may round it."""
+    """Weights and biases are inputs of the graph, and each variable passes through an If that may round it."""
 
-    def __init__(self, store: Store, graph: Ref, plan: Plan, encodings: Mapping[int, Encoding]) -> None:
+    def __init__(self, store: Store, graph: Ref, plan: Plan, fitted: Fitted) -> None:
         model = get_graph(store, graph)
-        self._editor = Editor(model)
+        self._store, self._fitted, self._users, self._editor = store, fitted, plan.users(), Editor(model)
         self._idle: dict[str, NDArray[Any]] = {}
-        self._dynamic = self._add_switch()
-        self._switches = {index: self._add_switch() for index in encodings}
-        values, nodes = values_by_name(model), {node.name: node for node in walk(model.graph)}
-        for index, encoding in encodings.items():
-            variable = plan.variables[index]
-            gate = partial(self._gate, values[variable.value], variable, encoding, self._switches[index])
-            if variable.axis == 1:
-                reroute(values[variable.value], gate)
-            else:
-                gated = gate()
-                for layer in plan.layers:
-                    if layer.reads == index:
-                        nodes[layer.node].replace_input_with(0, gated)
-        for name in plan.users():
+        self._dynamic = self._add_input(np.array(False))
+        self._switches = {index: self._add_input(np.array(False)) for index in fitted.encodings}
+        self._biases: dict[Layer, str] = {}
+        nodes = {node.name: node for node in walk(model.graph)}
+        for layer in plan.layers:
+            if layer.reads is not None and layer.has_bias:
+                bias = self._add_input(bias_of(nodes[layer.node], layer.shape[layer.axis])[0])
+                self._biases[layer] = bias.name or ""
+                set_bias(self._editor, layer, nodes[layer.node], bias)
+        values = values_by_name(model)
+        # Conv variables come first, so a dense layer's input is looked up after they have been rerouted.
+        for index, encoding in fitted.encodings.items():
+            variable, readers = plan.variables[index], [nodes[each.node] for each in plan.layers if each.reads == index]
+            value = values[variable.value] if variable.axis == 1 else readers[0].inputs[0]
+            assert value is not None
+            gate = partial(self._gate, value, variable, encoding, self._switches[index])
+            gated = reroute(value, gate) if variable.axis == 1 else gate()
+            for reader in readers:
+                reader.replace_input_with(0, gated)
+        for name in self._users:
             self._lift(values[name])
         options = session_options()
         options.enable_mem_pattern = False
         self._run = session_run(open_graph(store, model, options))
 
-    def rounding(self, variables: Collection[int], weights: Mapping[str, Floats], *, dynamic: bool = False) -> Run:
-        """The model with these variables rounded, and these weights in place of its own."""
+    def rounding(self, variables: Collection[int], weights: Collection[Rounded], *, dynamic: bool = False) -> Run:
+        """The model with these variables and weights rounded, and its biases corrected for that."""
         switches = [self._switches[index] for index in variables] + [self._dynamic] * dynamic
-        settings = self._idle | dict(weights) | {switch.name or "": np.array(True) for switch in switches}
+        settings = self._idle | {switch.name or "": np.array(True) for switch in switches}
+        settings |= {each.weight: restore(self._store, self._users[each.weight][0], each) for each in weights}
+        variants, effects = {each.weight: each.variant for each in weights}, self._fitted.effects
+        for layer, bias in self._biases.items():
+            if layer.weight in variants and (effect := effects.get((layer.name, variants[layer.weight]))):
+                settings[bias] = settings[bias] + effect.weight_bias
+            if layer.reads in variables and not dynamic and (effect := effects.get((layer.name, "kernel"))):
+                settings[bias] = settings[bias] + effect.input_bias
         return lambda feeds: self._run(feeds | settings)
 
-    def _add_switch(self) -> ir.Value:
-        switch = ir.val(self._editor.namer.fresh("switch"), ir.DataType.BOOL, [])
-        self._editor.model.graph.inputs.append(switch)
-        self._idle[switch.name or ""] = np.array(False)
-        return switch
+    def _add_input(self, idle: NDArray[Any]) -> ir.Value:
+        value = ir.val(self._editor.namer.fresh("setting"), ir.DataType.from_numpy(idle.dtype), idle.shape)
+        self._editor.model.graph.inputs.append(value)
+        self._idle[value.name or ""] = idle
+        return value
 
     def _lift(self, weight: ir.Value) -> None:
         assert weight.graph is not None and weight.name and weight.const_value is not None

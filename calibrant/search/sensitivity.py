@@ -7,7 +7,6 @@ from calibrant.calibrate.statistics import Statistics
 from calibrant.config.gate import GateOptions, MetricOptions
 from calibrant.progress import track
 from calibrant.quantization.fit import Fitted, Rounded, Variant
-from calibrant.quantization.held_weights import restore
 from calibrant.quantization.plan import Layer, Plan
 from calibrant.runtime.sessions import Run
 from calibrant.search.gated import GatedGraph
@@ -49,7 +48,7 @@ def measure_sensitivity(
     affordable = BUDGET * seen.rows / (sum(seen.multiplies.values()) * len(sources) + 1)
     rows = round(min(max(affordable, FEWEST_ROWS), MOST_ROWS))
     reference = _for_few_rows(store, reference, rows, gate)
-    gated = GatedGraph(store, graph, planned, fitted.encodings)
+    gated = GatedGraph(store, graph, planned, fitted)
 
     def noise(run: Run) -> float:
         return measure_fidelity(store, reference, run, gate, limit=rows).noise
@@ -57,10 +56,7 @@ def measure_sensitivity(
     static, weights = {}, {}
     for source in track(sources, "Measuring sensitivity", len(sources)):
         tried = [_first_variant(fitted, users[0].weight) for users in source.weights]
-        restored = {
-            each.weight: restore(store, users[0], each) for users, each in zip(source.weights, tried, strict=True)
-        }
-        measured = noise(gated.rounding([] if source.variable is None else [source.variable], restored))
+        measured = noise(gated.rounding([] if source.variable is None else [source.variable], tried))
         # The fit's own estimates tell the causes apart.
         predicted = [_predicted(fitted, users) for users in source.weights]
         of_input = _predicted_input(fitted, source)
@@ -72,7 +68,7 @@ def measure_sensitivity(
     dynamic = {}
     dense = (index for index in static if planned.variables[index].axis == -1)
     for index in sorted(dense, key=lambda index: -static[index])[:TRIED_DYNAMIC]:
-        fixed, moving = (noise(gated.rounding([index], {}, dynamic=each)) for each in (False, True))
+        fixed, moving = (noise(gated.rounding([index], [], dynamic=each)) for each in (False, True))
         dynamic[index] = static[index] * moving / fixed if fixed else static[index]
     return Sensitivity(rows=rows, static=static, dynamic=dynamic, weights=weights).put(store)
 
