@@ -84,7 +84,8 @@ def test_a_failed_gate_is_exit_3_and_a_failed_run_with_a_report_and_no_model(job
 def test_an_error_within_the_flow_is_a_failed_run_with_the_steps_so_far(job, prefect):
     command = calibrant("run", job, "--set", "layers.exclude=frist", "--json")
     assert_failed(command, 2, "Did you mean 'first'?", job)
-    assert command.json["steps"][-1]["name"] == "infer-shapes"
+    done = {step["name"] for step in command.json["steps"]}
+    assert "infer-shapes" in done and "reference" not in done
     run = mlflow_run(command)
     assert (run.info.status, run.data.tags["calibrant.error"]) == ("FAILED", command.json["error"])
 

@@ -65,7 +65,8 @@ def test_a_repeat_recomputes_nothing_and_gives_the_same_bytes(tiny_run, rerun):
 
 
 def test_a_changed_threshold_recomputes_only_what_reads_it(rerun):
-    assert recomputed(rerun(**{"gate.max_kl": 0.02})) == {"search", "verdict"}
+    """The search's record changes and its precisions do not, so the same model is not measured again."""
+    assert recomputed(rerun(**{"gate.max_kl": 0.02})) == {"search", "emit", "coverage", "verdict"}
 
 
 def test_the_search_has_its_own_steps_and_shares_the_calibration(rerun):
