@@ -20,7 +20,7 @@ from calibrant.errors import InputError
 
 MAX_READ_BYTES = 1 << 30
 MAX_ARRAYS = 4096
-_DAMAGE = (ValueError, EOFError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (ValueError, EOFError, OSError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
@@ -101,6 +101,8 @@ def _open_member(path: Path, member: str) -> Iterator[IO[bytes]]:
 def _damage_reported(where: str) -> Iterator[None]:
     try:
         yield
+    except PermissionError:
+        raise
     except _DAMAGE as error:
         raise InputError(f"{where} is damaged or is no NumPy file ({error}). Save it again with numpy.") from None
 

@@ -16,6 +16,7 @@ from calibrant.errors import InputError
 
 BATCH_VALUES = 1 << 20
 BUFFER_BYTES = 1 << 20
+PANDAS_INDEX = "__index_level_"
 
 Batches = Callable[[Sequence[str]], Iterable[pa.RecordBatch]]
 
@@ -24,7 +25,7 @@ class ArrowTable(Table):
     def __init__(self, origin: Path | str, schema: pa.Schema, batches: Batches) -> None:
         super().__init__(origin)
         self._batches = batches
-        self.columns = tuple(schema.names)
+        self.columns = tuple(name for name in schema.names if not name.startswith(PANDAS_INDEX))
         if repeated := sorted({name for name in self.columns if len(schema.get_all_field_indices(name)) > 1}):
             raise InputError(f"{origin} has several columns called {listed(repeated)}. Rename all but one.")
         strings = [field.name for field in schema if _is_text(field.type)]
@@ -86,6 +87,8 @@ def open_arrow(path: Path) -> ArrowTable:
 def _damage_reported(origin: Path | str) -> Iterator[None]:
     try:
         yield
+    except PermissionError:
+        raise InputError(f"Cannot open {origin}: Permission denied.") from None
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{origin} is damaged, or is not what its name says ({error}). Save it again.") from None
 

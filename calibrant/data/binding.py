@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from calibrant.config.reading import ReadOptions
+from calibrant.data.arrays import ArrayTable
 from calibrant.data.images import takes_images
 from calibrant.data.layout import Layout, describe
 from calibrant.data.tables import LABEL_NAMES, Table, find_column, listed, quoted, require_column
@@ -91,8 +92,10 @@ def _bind_by_position(
     binding: Binding, table: Table, free: list[str], wanted: list[str], missing: list[str], options: ReadOptions
 ) -> None:
     """Columns without telling names are the inputs in order, and then perhaps the label."""
-    untouched = len(free) == len(table.columns)
-    names = wanted if untouched and len(free) >= len(wanted) else missing
+    ranks = [len(table.arrays[column].shape) for column in free] if isinstance(table, ArrayTable) else []
+    # Token ids may be followed by their mask or by labels, which have fewer axes.
+    ends_in_label = len(ranks) == len(missing) + 1 and ranks[-1] < ranks[0]
+    names = wanted if len(table.columns) == len(free) >= len(wanted) and not ends_in_label else missing
     if len(free) - len(names) not in (0, 1) or any(
         column in table.texts + table.images for column in free[: len(names)]
     ):
@@ -105,12 +108,12 @@ def _bind_by_position(
 def _unfed(table: Table, layout: Layout, missing: list[str]) -> InputError:
     takes = " and ".join(describe(layout.inputs[name]) for name in missing[:4])
     takes += f" and {len(missing) - 4} more" if len(missing) > 4 else ""
-    if table.is_in_input_order or table.is_plain_text:
-        has = "It holds text" if table.texts else f"It holds {len(table.columns)} without a matching name"
-    else:
-        has = f"Its columns are {listed(table.columns)}"
+    problem = f"{table.origin} has no column for the model's input {takes}."
+    if len(missing) == len(layout.inputs.keys() - layout.derivable) and (table.texts or table.images):
+        kind = "images" if table.images else "text"
+        problem += f" It holds {kind}, which the model does not seem to take: prepare tensors in a module:function."
     name = quoted(missing[0])[1:-1]
     return InputError(
-        f"{table.origin} has no column for the model's input {takes}. {has}. Name the column after the input, "
-        f"map it with --set reading.columns.{name}=COLUMN, or give a fixed value with --set reading.constants.{name}=0."
+        f"{problem} Its columns are {listed(table.columns)}. Name one after the input, "
+        f"map one with --set reading.columns.{name}=COLUMN, or fix the value with --set reading.constants.{name}=0."
     )

@@ -1,5 +1,6 @@
 """A file, a folder or a glob, as tables."""
 
+import errno
 import glob
 import os
 from collections import defaultdict
@@ -70,7 +71,9 @@ def unreadable_reported() -> Iterator[None]:
     """A file that the user may not read is bad input. A full disk is not."""
     try:
         yield
-    except (PermissionError, FileNotFoundError, NotADirectoryError) as error:
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
+            raise
         raise InputError(f"Cannot open {error.filename}: {error.strerror}.") from None
 
 
@@ -80,6 +83,8 @@ def _list(spec: str, path: Path) -> tuple[Path, list[str]]:
         return path, walk(path)
     if path.is_file():
         return path.parent, [path.name]
+    if "://" in spec:
+        raise InputError(f"The data {spec} is an address. Download it, or read it in a module:function.")
     if path.exists():
         raise InputError(f"{spec} is a pipe or a device, which cannot be read twice. Save the data as a file.")
     found = glob.glob(os.path.expanduser(spec), recursive=True)  # noqa: PTH111, PTH207

@@ -37,6 +37,8 @@ class Labels:
         if is_blank(cell):
             return None
         label = self._parse(cell, place)
+        if not np.isfinite(label).all():
+            raise CellError("the label is NaN or infinite")
         if self._has_numbers and not self._past_limit and label.size == 1 and label.item() >= self._limit:
             self._past_limit = f"{place()}: the label is {label.item():g}"
         return label
@@ -55,8 +57,6 @@ class Labels:
         if isinstance(cell, str) and not cell.lstrip().startswith("["):
             return np.array(self._read_text(cell, place), np.float64)
         label = as_numbers(cell).astype(np.float64)
-        if not np.isfinite(label).all():
-            raise CellError("the label is NaN or infinite")
         self._check_unmixed(cell, is_name=False)
         return label
 

@@ -42,13 +42,13 @@ class TextTable(Table):
     """Blank lines are kept, for running text."""
 
     columns = (UNNAMED,)
-    is_plain_text = True
+    is_plain_text = is_in_input_order = True
 
     def __init__(self, path: Path, encoding: str) -> None:
         super().__init__(path)
         self._path, self._encoding = path, encoding
-        self.classify(list(islice(self.read(self.columns), SAMPLED_ROWS)))
-        self.texts = () if self.images else self.columns
+        filled = (record for record in self.read(self.columns) if not record.cells[UNNAMED].isspace())
+        self.classify(list(islice(filled, SAMPLED_ROWS)))
 
     def read(self, columns: Sequence[str]) -> Iterator[Record]:
         source = f"{self.name} line "

@@ -39,13 +39,12 @@ def with_decimal_point(text: str) -> str:
 
 
 def as_numbers(cell: Any) -> Array:
-    """A cell as an array of any numeric type. Text may spell a number or a JSON list."""
+    """A cell as an array of any numeric type. Text may spell a number, a JSON list or numbers with spaces."""
     if is_blank(cell):
         raise CellError("the cell is empty")
     try:
         if isinstance(cell, str):
-            number = parse_number(cell)
-            array = np.asarray(json.loads(cell) if number is None else number)
+            array = np.asarray(_parse(cell))
         else:
             array = np.asarray(cell)
             # Pandas keeps nested lists as arrays of arrays.
@@ -56,6 +55,13 @@ def as_numbers(cell: Any) -> Array:
     if array.dtype.kind not in "biuf":
         raise CellError("a value is missing or is not a number")
     return array
+
+
+def _parse(text: str) -> Any:
+    if (number := parse_number(text)) is not None:
+        return number
+    words = text.strip().removeprefix("[").removesuffix("]").split() if "," not in text else []
+    return list(map(float, words)) if words and all(map(_NUMBER.fullmatch, words)) else json.loads(text)
 
 
 def as_type(array: Array, port: Port) -> Array:

@@ -81,6 +81,7 @@ def test_bare_arrays_are_never_taken_for_labels(store, data):
         "Table 1\na;b;c;d\n0,5;1;2;3\n",
         "0.5,1,2,3\n",
         "0,1,2,3\n0.5,1,2,3\n",
+        "x\n0.5 1 2 3\n",
         'x\n"[0.5, 1, 2, 3]"\n',
     ],
 )
@@ -206,6 +207,19 @@ def test_saved_padding_changes_nothing(store):
     assert next(open_dataset(store, model, ragged).batches(2)).labels.tolist() == [[0, -100, -100], [1, 0, 1]]
 
 
+@pytest.mark.parametrize("mask", [(), (np.ones((6, 4)),)])
+def test_unnamed_token_ids_may_come_with_or_without_their_mask(store, mask):
+    dataset = open_dataset(store, signature(TOKENS), (X, *mask, LABELS))
+    assert (rows_of(dataset), labels_of(dataset)) == (ROWS, LABELLED)
+
+
+def test_numbers_saved_as_text_and_a_filtered_data_frame_are_read(store, tmp_path):
+    np.savetxt(tmp_path / "a.txt", X)
+    assert rows_of(open_dataset(store, DENSE, tmp_path / "a.txt")) == dict(enumerate(X.tolist(), 1))
+    frame = pa.table(dict(zip("abcd", X.T, strict=True))).to_pandas().iloc[[0, 3, 1]]
+    assert rows_of(open_dataset(store, DENSE, frame)) == dict(enumerate(X[[0, 3, 1]].tolist()))
+
+
 def test_token_labels_may_be_names(store):
     data = {"input_ids": [[5, 6, 7], [8, 9]], "label": [["O", "B", "O"], ["B", "B"]]}
     (batch,) = open_dataset(store, signature(TOKENS), data, classes=["B", "O"]).batches(2)
@@ -231,6 +245,9 @@ def test_a_column_is_mapped_to_an_input_of_another_name(store):
         ({"x": X[:0]}, {}, "has no rows"),
         (iter([]), {}, "read only once"),
         (7, {}, "holds no samples"),
+        (["words"], {}, "It holds text, which the model does not seem to take"),
+        pytest.param("a" * 5000, {}, "name too long", id="long"),
+        ("s3://bucket/a.npz", {}, "is an address"),
         ("absent.npz", {}, "does not exist"),
         ("absent/*.npz", {}, "matches no file"),
     ],
