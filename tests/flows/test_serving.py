@@ -1,0 +1,195 @@
+"""One `calibrant serve` with its real servers, from its first scheduled run to its end. The tests share it, in order."""
+
+import json
+import os
+import subprocess
+import sys
+from itertools import pairwise
+
+import httpx
+import numpy as np
+import onnx
+import pytest
+from support.browser import element, open_browser, wait_for_text
+from support.flow import calibrant, tiny_model, tiny_samples, write_tiny_job
+from support.serving import all_ended, eventually, mlflow_of, mlflow_runs, serve
+
+from calibrant.tracking.location import home_database
+
+# The labels are the answers of the model with seed 0.
+GOOD, WEAK, ALSO_WEAK = 0, 1, 2
+NAME = "tiny-int8"
+
+
+def put_model(folder, seed):
+    onnx.save(tiny_model(seed), folder / "pending")
+    (folder / "pending").replace(folder / "source.onnx")
+
+
+def put_data(folder, name, samples):
+    np.savez(folder / "pending.npz", **samples)
+    (folder / "pending.npz").replace(folder / f"day-{name}.npz")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("jobs")
+    write_tiny_job(folder, model="source.onnx", data="day-*.npz", schedule={"interval": "2s"})
+    put_model(folder, WEAK)
+    put_data(folder, 1, tiny_samples(labelled=True))
+    nightly = {"cron": "30 2 1 1 *", "timezone": "Asia/Tokyo"}
+    (folder / "nightly.yaml").write_text(json.dumps({"model": "lost.onnx", "data": "data.npz", "schedule": nightly}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def service(new_home, folder):
+    with serve(
+        new_home(), folder / "tiny.yaml", folder / "nightly.yaml", "--gc-cron", "0 0 1 1 *", "--keep-runs", 0
+    ) as up:
+        yield up
+
+
+def next_ending(service, text):
+    """Waits for the first run that ends, from now on, with this text in its state."""
+    known = {run["id"] for run in service.runs("tiny") if run["end_time"]}
+
+    def found():
+        new = [run for run in service.runs("tiny") if run["end_time"] and run["id"] not in known]
+        states = [f"{run['state_name']}: {run['state']['message']}" for run in new]
+        assert all(text in state or state.startswith("Unchanged") for state in states), states
+        return next((run for run, state in zip(new, states, strict=True) if text in state), None)
+
+    return eventually(found)
+
+
+def champion(service):
+    return int(mlflow_of(service.home).get_model_version_by_alias(NAME, "champion").version)
+
+
+def versions(service):
+    return len(mlflow_of(service.home).search_model_versions())
+
+
+@pytest.fixture(scope="module")
+def promoted(service, folder):
+    """Takes the job through its life on a short interval, and gives the flow run that promoted the good model."""
+    next_ending(service, f"Version 1 of {NAME} takes the alias champion")
+    next_ending(service, "Unchanged")
+    assert (versions(service), len(mlflow_runs(service.home))) == (1, 1)
+
+    wider = tiny_samples(seed=1, labelled=True)
+    put_data(folder, 2, wider | {"x": 2 * wider["x"]})
+    next_ending(service, f"Version 2 of {NAME}")
+    assert mlflow_runs(service.home)[-1].data.metrics["drift_max_clipped_share"] > 0.005
+
+    put_model(folder, GOOD)
+    run = next_ending(service, f"Version 3 of {NAME} takes the alias champion: its accuracy")
+    put_model(folder, ALSO_WEAK)
+    next_ending(service, f"Version 4 of {NAME} does not take the alias champion: its accuracy")
+
+    write_tiny_job(folder, model="source.onnx", data="day-*.npz", gate={"max_kl": 1e-12})
+    next_ending(service, "GateFailed: The gate failed")
+    (deployment,) = (each for each in service.deployments() if each["name"] == "tiny")
+    service.ask(f"deployments/{deployment['id']}/pause_deployment")
+    return run
+
+
+def test_a_served_job_promotes_a_good_model_and_holds_back_bad_ones(service, promoted):
+    assert (champion(service), versions(service)) == (3, 4)
+    assert [run.info.status for run in mlflow_runs(service.home)] == ["FINISHED"] * 4 + ["FAILED"]
+    ended = [run for run in service.runs("tiny") if run["end_time"]]
+    assert all(earlier["end_time"] <= later["start_time"] for earlier, later in pairwise(ended))
+    assert "Traceback" not in service.log.read_text()
+
+
+def test_trigger_gives_the_exit_code_of_the_run(service, promoted, folder):
+    failed = calibrant("trigger", folder / "tiny.yaml", "--wait", "--home", service.home, "--json")
+    assert (failed.code, failed.json["status"]) == (3, "failed")
+    assert "Nothing has changed" in failed.json["error"]
+    bad = calibrant("trigger", "nightly", "--wait", "--home", service.home)
+    assert (bad.code, "lost.onnx" in bad.stderr) == (2, True)
+    unknown = calibrant("trigger", "weekly", "--home", service.home)
+    assert (unknown.code, "tiny, nightly, gc" in unknown.stderr) == (2, True)
+
+
+def test_the_champion_loads_by_its_alias_and_predicts_after_a_scheduled_gc(service, promoted, monkeypatch):
+    import mlflow
+
+    swept = calibrant("trigger", "gc", "--wait", "--home", service.home)
+    assert (swept.code, "keeping 4" in swept.stdout) == (0, True), swept
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", home_database(service.home))
+    samples = tiny_samples(seed=9, labelled=True)
+    logits = mlflow.pyfunc.load_model(f"models:/{NAME}@champion").predict({"x": samples["x"]})["logits"]
+    assert (logits.argmax(1) == samples["label"]).mean() > 0.9
+
+
+def test_a_schedule_keeps_its_time_zone(service):
+    (nightly,) = (each for each in service.deployments() if each["name"] == "nightly")
+    runs = eventually(lambda: service.ask("flow_runs/filter", deployments={"id": {"any_": [nightly["id"]]}}))
+    assert all("-12-31T17:30:00" in run["expected_start_time"] for run in runs if run["auto_scheduled"])
+    assert nightly["schedules"][0]["schedule"]["timezone"] == "Asia/Tokyo"
+
+
+def test_prefect_needs_the_secret_and_neither_server_answers_other_sites(service):
+    prefect, mlflow = f"{service.addresses.prefect}/api/flows/filter", f"{service.addresses.mlflow}/health"
+    with httpx.Client(trust_env=False, timeout=120) as client:
+        assert client.post(prefect).status_code == client.post(prefect, auth=("calibrant", "x")).status_code == 401
+        client.auth = tuple(service.secret.split(":"))
+        assert client.post(prefect).status_code == client.get(mlflow).status_code == 200
+        for header in ({"Origin": "http://site.test"}, {"Host": "site.test"}, {"Sec-Fetch-Site": "cross-site"}):
+            assert client.post(prefect, headers=header).status_code == 403
+            assert client.get(mlflow, headers=header).status_code == 403
+    assert (service.home / "prefect" / "secret").stat().st_mode & 0o077 == 0
+    family = [service.process, *service.process.children()]
+    listening = {each.laddr.ip for process in family for each in process.net_connections() if each.status == "LISTEN"}
+    assert listening == {"127.0.0.1"}
+
+
+def test_a_second_serve_is_refused(service):
+    second = calibrant("serve", "--home", service.home)
+    assert (second.code, "already served" in second.stderr) == (2, True)
+
+
+def test_both_uis_show_the_run(service, promoted, tmp_path):
+    with open_browser() as browser:
+        browser.get(f"{service.addresses.prefect}/runs/flow-run/{promoted['id']}")
+        element(browser, "input[type=password]").send_keys(service.secret + "\n")
+        wait_for_text(browser, promoted["name"])
+
+
+def test_a_process_worker_runs_a_job_from_a_work_pool(service, home, tmp_path):
+    environment = os.environ | {
+        "PREFECT_HOME": str(tmp_path),
+        "PREFECT_API_URL": f"{service.addresses.prefect}/api",
+        "PREFECT_API_AUTH_STRING": service.secret,
+    }
+    job = write_tiny_job(tmp_path / "job", name="pooled", home=home)
+    service.ask("work_pools/", name="cpu", type="process")
+    assert calibrant("serve", job, "--work-pool", "cpu", env=environment).code == 0
+    assert calibrant("trigger", "pooled", env=environment).code == 0
+    worker = [sys.executable, "-m", "prefect", "worker", "start", "--pool", "cpu", "--run-once"]
+    subprocess.run(worker, env=environment, cwd=tmp_path, check=True, timeout=600)
+    assert [run["state_name"] for run in service.runs("pooled")] == ["Completed"]
+    assert mlflow_of(home).get_model_version_by_alias("pooled-int8", "champion")
+
+
+def test_serve_killed_in_a_run_leaves_nothing_behind_and_starts_again(service, promoted, folder):
+    before = {each["id"] for each in service.deployments()}
+    write_tiny_job(folder, model="source.onnx", data="day-*.npz")
+    calibrant("trigger", "tiny", "--force", "--home", service.home)
+    eventually(lambda: mlflow_runs(service.home)[-1].info.status == "RUNNING")
+    family = service.process.children(recursive=True)
+    service.process.kill()
+    eventually(lambda: all_ended(family), 60)
+    assert "RUNNING" not in {run.info.status for run in mlflow_runs(service.home)}
+
+    with serve(service.home, folder / "tiny.yaml") as again:
+        assert {each["id"] for each in again.deployments()} == before
+        assert {each["name"] for each in again.deployments() if not (each["paused"] or each["work_pool_name"])} == {
+            "tiny"
+        }
+        assert "RUNNING" not in {run["state_type"] for run in again.runs("tiny")}
+        assert calibrant("trigger", "tiny", "--wait", "--home", again.home).code == 0
+        family = again.process.children(recursive=True)
+    assert (again.process.returncode, all_ended(family), champion(again)) == (0, True, 3)
