@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Self, TypeVar
 
-import numpy as np
 import onnx
 
 from calibrant.calibrate.statistics import Statistics, get_ranges
@@ -123,7 +122,7 @@ class Account:
                 **row,
                 seen_low=ranges[row["index"]].low.min(),
                 seen_high=ranges[row["index"]].high.max(),
-                per_channel=bool(np.any(factors.values.to_numpy() != 1) or np.any(shifts.values.to_numpy())),
+                per_channel=any(factor != 1 for factor in factors.as_py()) or any(shifts.as_py()),
             )
             for row, (factors, shifts) in zip(table.drop(["factors", "shifts"]).to_pylist(), channels, strict=True)
         ]
