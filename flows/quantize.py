@@ -55,7 +55,14 @@ def run_job(job: Job) -> Result:
         return run.result()
 
 
-quantize_flow = flow(run_job, name="calibrant", flow_run_name="{job.name}", validate_parameters=False)
+def quantize_flow(job: Job) -> Result:
+    """The job is no parameter of the flow run: Prefect would store it, with any credentials in its addresses."""
+
+    @flow(name="calibrant", flow_run_name=lambda: job.name, description=run_job.__doc__, persist_result=False)
+    def run() -> Result:
+        return run_job(job)
+
+    return run()
 
 
 def quantize_model(run: Run, model: str) -> None:

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 class Record(BaseModel):
     """A frozen part of a document."""
 
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
 
 
 class Document(Record):

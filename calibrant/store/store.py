@@ -5,6 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 from typing import NewType
@@ -15,6 +16,7 @@ from calibrant.errors import InputError
 Ref = NewType("Ref", str)
 REF_PATTERN = re.compile(rb"(?:weights/)?[0-9a-f]{64}\.(?:onnx|json|parquet|arrow|npy|bin|html)")
 MARKER = ".calibrant"
+HASHING_THREADS = min(os.cpu_count() or 1, 8)
 
 
 def claim_folder(folder: Path) -> Path:
@@ -86,7 +88,13 @@ class Store:
 
     def is_intact(self, ref: Ref) -> bool:
         """Whether the artifact and all its members are present and match their names."""
-        return self._is_sound(ref) and all(map(self.is_intact, self.members(ref)))
+        unchecked = {ref}
+        with ThreadPoolExecutor(HASHING_THREADS) as threads:
+            while unchecked:
+                if not all((threads.map if len(unchecked) > 1 else map)(self._is_sound, unchecked)):
+                    return False
+                unchecked = {member for whole in unchecked for member in self.members(whole)}
+        return True
 
     def _is_sound(self, ref: Ref) -> bool:
         path = self.path(ref)
