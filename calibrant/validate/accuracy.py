@@ -72,6 +72,6 @@ def measure_accuracy(
         },
         metric=metric.result() if metric else None,
         changed_rows=tuple(worst.values()),
-        changed_places=tuple(map(Dataset(store, stored.rows).place, worst)),
+        changed_places=tuple(dict.fromkeys(map(Dataset(store, stored.rows).place, worst))),
         notes=stored.notes,
     ).put(store)

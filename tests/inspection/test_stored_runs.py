@@ -83,6 +83,11 @@ def test_a_passed_model_is_exported_whole(command, results):
     np.testing.assert_allclose(*outputs, atol=0.1)
 
 
+def test_the_model_that_holds_an_alias_is_exported(command, judged):
+    home, good, _ = judged
+    assert command("export", "models:/tiny@champion", "--home", home, "--json").json["run"] == good.mlflow_run_id
+
+
 def test_a_failed_model_is_refused_by_any_name(command, results):
     emitted = results[1].step("emit")
     for ref in ("bad", "latest:emit", emitted.artifact[:12], emitted.path):

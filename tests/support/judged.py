@@ -19,7 +19,10 @@ def judged_runs(folder, home):
     model.graph.node[0].output[0] = model.graph.node[1].input[0] = f"{MARKUP} out"
     np.savez(folder / "large.npz", x=8 * tiny_samples(40, seed=1)["x"])
     results = {}
-    for name, settings in {"good": {}, "bad": {"eval": "large.npz", "gate.min_int8_share": 0.6}}.items():
+    for name, settings in {
+        "good": {"registry.name": "tiny"},
+        "bad": {"eval": "large.npz", "gate.min_int8_share": 0.6},
+    }.items():
         job = write_tiny_job(folder, name=name, home=home, **settings)
         onnx.save(model, folder / "model.onnx")
         try:

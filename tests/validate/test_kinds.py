@@ -79,8 +79,9 @@ def test_refusals(store, text, settings, message):
 
 
 def test_a_label_beyond_the_classes_is_refused(store):
-    with pytest.raises(InputError, match="has only 4 classes"):
-        Trial(store, head("Neg"), {"x": normal(24, 4), "label": LABELS + 1})
+    text = "g (float[N,4] x) => (float[N,4] embedding, float[N,4] logits) { embedding = Neg(x) logits = Abs(x) }"
+    with pytest.raises(InputError, match="label 4, but output 'logits' has only 4 classes"):
+        Trial(store, text, {"x": normal(24, 4), "label": LABELS + 1})
 
 
 def test_rows_that_the_source_cannot_run_are_bad_input(store):
