@@ -34,7 +34,7 @@ def for_each_model(run: Run, work: Callable[[Run, str], None]) -> None:
 
 def dask_runner(address: str) -> TaskRunner[Any]:
     try:
-        from prefect_dask import DaskTaskRunner
+        from prefect_dask.task_runners import DaskTaskRunner
     except ModuleNotFoundError as error:
         raise InputError("execution.dask needs Dask. Install Calibrant with its `dask` extra.") from error
     if address != "local":

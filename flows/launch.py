@@ -3,6 +3,7 @@
 import importlib
 import logging
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,12 +15,17 @@ from calibrant.services.loopback import quick_imports
 from calibrant.services.prefect_server import prefect_session, reaching_prefect
 from calibrant.tasks.run import open_run
 
+# A session changes the process's environment and logging, so calls from several threads take turns.
+_one_session = threading.RLock()
+
 
 def launch(job: Job, in_memory: Mapping[str, object] | None = None, *, owns_process: bool = False) -> Result:
     """Inside a running Prefect flow, this one becomes its subflow."""
     step_names(job)
     is_nested = _is_in_a_flow()
     with open_run(job, in_memory) as run, ExitStack() as stack:
+        if not is_nested:
+            stack.enter_context(_one_session)
         with quick_imports(owns_process=owns_process):
             if not is_nested:
                 stack.enter_context(_quiet_session(job.home))

@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 from types import TracebackType
 from typing import Any, Self
 
+from prefect import State
 from prefect.runtime import flow_run
-from prefect.states import State
 
 from calibrant import progress
 from calibrant.errors import CalibrantError, TrackingError, explain, redact
@@ -44,7 +44,7 @@ class Logbook:
             """Logs the settings, metrics, graphs and the model to MLflow."""
             self._close(judged_outcome(trail, self._model, target))
 
-        state = as_task(publish, "publish", trail)(wait_for=trail.loose_ends(), return_state=True)
+        state: State[None] = as_task(publish, "publish", trail)(wait_for=trail.loose_ends(), return_state=True)
         state.result()
         self._run.published.append(state)
         return state

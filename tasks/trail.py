@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from prefect.states import State
+from prefect import State
 
 from calibrant.store.runs import StepUse
 from calibrant.store.steps import StepRecord

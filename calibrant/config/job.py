@@ -28,9 +28,9 @@ class Job(Section):
     """The FP32 model: a file, `hf://owner/repo/path.onnx` or `models:/name@alias`. A list quantizes each."""
     data: str = Field(min_length=1)
     """Samples to calibrate on: a file, a folder, a glob or `module:function`."""
-    eval: str | None = Field(None, min_length=1)
+    eval: str | None = Field(default=None, min_length=1)
     """Samples for the gate. Without them, a part of `data` is held out."""
-    target: tuple[str, ...] = Field(("ort-cpu",), min_length=1)
+    target: tuple[str, ...] = Field(default=("ort-cpu",), min_length=1)
     """The runtime to write the model for. A list shares the passes and the calibration."""
     precision: Precision = "auto"
     """`auto` searches on this machine. The others are for other hardware, so speed is reported but not gated."""

@@ -1,5 +1,6 @@
 """Graphs in the store: a small `.onnx` whose large weights are shared, content-named files."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ def put_array(store: Store, array: NDArray[Any]) -> Ref:
 
 
 def stored_tensor(
-    store: Store, ref: Ref, dtype: ir.DataType, shape: tuple[int, ...], name: str = ""
+    store: Store, ref: Ref, dtype: ir.DataType, shape: Sequence[int], name: str = ""
 ) -> ir.ExternalTensor:
     length = store.path(ref).stat().st_size
     return ir.ExternalTensor(ref, 0, length, dtype, shape=ir.Shape(shape), name=name, base_dir=store.objects)

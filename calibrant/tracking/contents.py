@@ -52,7 +52,7 @@ def _curves(choice: Choice) -> Iterator[tuple[str, float, int]]:
     """Metrics with a point for each of the search's trials, and for each layer in the order of `search.json`."""
     for number, trial in enumerate(choice.trials):
         figures = {"sqnr_db": trial.sqnr_db, "strain": trial.strain, "predicted_speedup": trial.predicted_speedup}
-        figures["integer_layers"] = sum(trial.layers.get(rung, 0) for rung in INTEGER_RUNGS)
+        figures["integer_layers"] = sum(count for rung, count in trial.layers.items() if rung in INTEGER_RUNGS)
         yield from ((f"trial_{name}", value, number) for name, value in figures.items() if value is not None)
     yield from (("layer_sensitivity", noise, number) for number, noise in enumerate(choice.sensitivity.values()))
 
