@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from calibrant.graph.groups import Groups
 from calibrant.graph.origins import METADATA_PREFIX
 from calibrant.graph.scopes import bodies, is_op, walk
 
@@ -49,15 +48,6 @@ def mark_ports(model: ir.Model) -> None:
 
 def marked_ports(node: ir.Node) -> list[Port]:
     return [Port(*fields) for fields in json.loads(node.metadata_props.get(MARK, "[]"))]
-
-
-def port_groups(model: ir.Model) -> list[list[ir.Value]]:
-    """The sets of values that marked ports tie to one format."""
-    groups = Groups[ir.Value]()
-    for node in walk(model.graph):
-        for port in marked_ports(node):
-            groups.join(*port.values(node))
-    return [group for group in groups.all() if len(group) > 1]
 
 
 def _controls(node: ir.Node) -> list[ir.Value | None]:

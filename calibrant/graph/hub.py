@@ -1,7 +1,7 @@
 """Files of a Hugging Face repository: `hf://owner/repo/path.onnx`, with `@revision` after the repository or path."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
@@ -9,6 +9,10 @@ from calibrant.errors import CalibrantError, InputError
 
 SCHEME = "hf://"
 ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<early>[^/]+))?/(?P<path>[^@]+)(?:@(?P<late>.+))?")
+
+
+class UndeliveredError(CalibrantError):
+    """The hub gave no answer about a file, so it may or may not exist."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,21 @@ class HubFile:
             )
         revision = match["early"] or match["late"]
         return cls(match["repo"], revision and unquote(revision), PurePosixPath(match["path"]))
+
+    def nearest(self, filename: str) -> Path | None:
+        """The file of that name in this one's folder or above it. With HF_HUB_OFFLINE, only cached files exist."""
+        from huggingface_hub import is_offline_mode
+
+        failure = None
+        for folder in self.path.parents:
+            try:
+                if found := replace(self, path=folder / filename).download():
+                    return found
+            except UndeliveredError as error:
+                failure = error
+        if failure and not is_offline_mode():
+            raise failure
+        return None
 
     def download(self) -> Path | None:
         """The file in the hub's own cache, or None if the repository has no such file."""
@@ -46,7 +65,7 @@ class HubFile:
             if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
                 return None
             # The library's message may quote a signed address.
-            raise CalibrantError(
+            raise UndeliveredError(
                 f"The hub did not deliver {SCHEME}{self.repo}/{self.path}, and it is not in the cache. "
                 "Check the address, the network and HF_TOKEN, or pass a local file."
             ) from error

@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import accumulate
 
+import numpy as np
 import onnx_ir as ir
 import pyarrow as pa
 
+from calibrant.graph.literals import lift_literals
 from calibrant.graph.liveness import Lifetime, constant_values, lifetimes
-from calibrant.graph.scopes import values_by_name, walk
+from calibrant.graph.scopes import is_op, operand, values_by_name, walk
 from calibrant.graph.shapes import infer_shapes
 from calibrant.graph.symbolic import Symbolic
 from calibrant.store.documents import Document, put_table
@@ -69,7 +71,8 @@ def peak_bytes(model: ir.Model, sizes: Mapping[str, int]) -> int:
 
 
 def value_sizes(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
-    """The bytes of each value that the inputs' shapes decide. The model is left with those shapes."""
+    """The bytes of each value that the inputs' shapes decide. The model is left fit for nothing but `lifetimes`."""
+    lift_literals(model)
     for value in model.graph.inputs:
         if value.name in shapes:
             value.shape = ir.Shape(shapes[value.name])
@@ -86,12 +89,26 @@ def value_sizes(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[
 
 
 def _fill_in_shapes(model: ir.Model) -> bool:
-    known, filled = Symbolic(model), False
+    filled = sum(_assume_most(model, node) for node in walk(model.graph) if is_op(node, "NonZero")) > 0
+    known = Symbolic(model)
     for value in (value for node in walk(model.graph) for value in node.outputs if not _is_static(value)):
         dims = known.dims(value)
         if dims is not None and len(numbers := [dim for dim in dims if isinstance(dim, int)]) == len(dims):
             value.shape, filled = ir.Shape(numbers), True
     return filled
+
+
+def _assume_most(model: ir.Model, non_zero: ir.Node) -> bool:
+    """Puts a node in the place of a NonZero that has the largest shape that it can give."""
+    shape = operand(non_zero).shape
+    if shape is None or not _is_static(operand(non_zero)):
+        return False
+    most = ir.Tensor(np.array([len(shape), math.prod(shape.numpy())], np.int64))
+    non_zero.replace_input_with(0, ir.Value(name=f"{non_zero.outputs[0].name} at most", const_value=most))
+    model.graph.initializers.add(operand(non_zero))
+    non_zero.op_type = "ConstantOfShape"
+    non_zero.attributes.add(ir.AttrTensor("value", ir.Tensor(np.zeros(1, np.int64))))
+    return True
 
 
 def _is_static(value: ir.Value) -> bool:

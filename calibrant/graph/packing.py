@@ -25,7 +25,8 @@ class Packer:
         self._merges: dict[int, ir.Value] = {}
         grid = self._add("Shape", example, end=2)
         later = self._add("Slice", self._add("Expand", self._attended(mask), grid), [1], [2**62], [1])
-        kept = self._add("Reshape", self._add("Pad", later, [0, 1, 0, 0], 1), [-1])
+        self._kept = self._add("Pad", later, [0, 1, 0, 0], 1)
+        kept = self._add("Reshape", self._kept, [-1])
         self._length = self._add("Gather", grid, 1)
         self._places = self._add("NonZero", kept)
         # A dropped token gets the slot of the one before it: any finite numbers will do.
@@ -53,6 +54,15 @@ class Packer:
             self._merges[heads] = self._add("Add", places, offsets)
         gathered = self._gather(value, width, self._merges[heads], before)
         return self._reshape(gathered, [1, -1, heads * width])
+
+    def blank(self, output: ir.Value, rank: int) -> None:
+        """Makes a graph's `[batch, sequence, ...]` output zero at the dropped tokens."""
+        kept = self._add("Unsqueeze", self._kept, range(2, rank)) if rank > 2 else self._kept
+        factor = self._add("Cast", kept, to=int(output.dtype or ir.DataType.FLOAT))
+        readers = output.uses()
+        self._editor.replace(output, self._editor.add("Mul", [output, factor], stem=f"{output.name}_blanked"))
+        for reader, index in readers:
+            reader.replace_input_with(index, output)
 
     def _attended(self, mask: Mask) -> ir.Value:
         """1 for each key that some query of some head attends to, and else 0."""

@@ -45,8 +45,7 @@ def locate_model(uri: str) -> Path:
 def sibling(uri: str, filename: str) -> Path | None:
     """A file beside the model, or else at the top of its repository (locally: above a folder named `onnx`)."""
     if uri.startswith(SCHEME):
-        model = HubFile.parse(uri)
-        return next(filter(None, (replace(model, path=up / filename).download() for up in model.path.parents)), None)
+        return HubFile.parse(uri).nearest(filename)
     folder = Path(uri).expanduser().absolute().parent
     folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
     return next((place / filename for place in folders if (place / filename).is_file()), None)

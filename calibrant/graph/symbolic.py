@@ -25,6 +25,7 @@ from calibrant.graph.shape_values import Contents, evaluate
 
 # What exporters write for "any length". Two of them need not be equal.
 PLACEHOLDERS = ("", "?", "*", "-1", "None", "none", "dynamic", "unknown", "unk")
+QUANTIZING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
 
 class Symbolic:
@@ -151,7 +152,7 @@ def _squeeze(known: Symbolic, node: ir.Node, source: Dims) -> Dims | None:
 
 
 def _unsqueeze(known: Symbolic, node: ir.Node, source: Dims) -> Dims | None:
-    rank = len(source) + len(integers_of(input_at(node, 1)) or ())
+    rank = len(source) + len(node.attributes.get_ints("axes") or integers_of(input_at(node, 1)) or ())
     axes, kept = axes_of(node, rank), iter(source)
     return None if axes is None else tuple(1 if axis in axes else next(kept, 1) for axis in range(rank))
 
@@ -234,6 +235,7 @@ def _shape(known: Symbolic, node: ir.Node, source: Dims) -> Dims:
 
 RULES: dict[str, Callable[[Symbolic, ir.Node, Dims], Dims | None]] = {
     **dict.fromkeys((*UNARY, *SOFTMAXES, "LayerNormalization", "CumSum", "Trilu"), lambda known, node, first: first),
+    **dict.fromkeys(QUANTIZING, lambda known, node, first: first),
     **dict.fromkeys(BROADCASTING, _broadcast),
     **dict.fromkeys(REDUCING, _reduce),
     "Concat": _concat,
@@ -244,6 +246,7 @@ RULES: dict[str, Callable[[Symbolic, ir.Node, Dims], Dims | None]] = {
     "GatherND": _gather_nd,
     "Gemm": _gemm,
     "MatMul": _matmul,
+    "MatMulInteger": _matmul,
     "Range": _range,
     "Reshape": _reshape,
     "Shape": _shape,

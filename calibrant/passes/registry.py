@@ -42,12 +42,13 @@ REWRITING = dict(
         _built_in("fold-scales", needs=SHAPED),
         _built_in("drop-unread-rows", needs=SHAPED),
         _built_in("merge-matmuls", needs=CANONICAL),
+        _built_in("skip-padded-outputs", needs=SHAPED),
         _built_in("skip-padding", needs=SHAPED),
         _built_in("unfuse-residuals", needs=CANONICAL),
     ]
 )
 # These run only when `passes.extra` names them.
-OPTIONAL = ("merge-matmuls",)
+OPTIONAL = ("merge-matmuls", "skip-padded-outputs")
 # These tidy up, after users' passes too.
 FINISHING = dict(
     [

@@ -27,15 +27,20 @@ HEADS_FIRST, HEADS_FIRST_TURNED = (0, 2, 1, 3), (0, 2, 3, 1)
 
 
 def skip_padding(model: ir.Model, store: Store) -> None:
+    pack_tokens(model, blanked=frozenset())
+
+
+def pack_tokens(model: ir.Model, blanked: frozenset[ir.Value]) -> None:
+    """`blanked` are the outputs that may be zero at masked tokens."""
     if not any(is_op(node, "Softmax") for graph in model.graphs() for node in graph):
         return
     known, editor = Symbolic(model), Editor(model)
-    changed = [_skip_in(graph, known, editor) for graph in scopes(model.graph)]
+    changed = [_skip_in(graph, known, editor, blanked) for graph in scopes(model.graph)]
     if any(changed):
         infer_shapes(model)
 
 
-def _skip_in(graph: ir.Graph, known: Symbolic, editor: Editor) -> bool:
+def _skip_in(graph: ir.Graph, known: Symbolic, editor: Editor, blanked: frozenset[ir.Value]) -> bool:
     blocks: dict[tuple[Mask, Dims], list[Attention]] = defaultdict(list)
     shared = _fed_by_no_layer(graph)
     for attention in filter(None, map(attention_at, graph)):
@@ -49,13 +54,17 @@ def _skip_in(graph: ir.Graph, known: Symbolic, editor: Editor) -> bool:
     if not blocks:
         return False
     mask, grid = max(blocks, key=lambda key: len(blocks[key]))
-    tokens = _Tokens(known, grid)
-    nodes = tokens.packable(graph, blocks[mask, grid])
+    tokens = _Tokens(known, grid, blanked)
+    axes = tokens.sparing_nodes(graph, blocks[mask, grid])
+    nodes = tokens.packable(graph, axes)
     # Where only keys and values can be packed, the gain does not pay for shapes that depend on the data.
     if 2 * sum(map(_weight_size, nodes)) <= sum(map(_weight_size, graph)):
         return False
     _hoist(mask.tensor, nodes[0])
-    _Rewriter(editor, tokens, Packer(editor, mask, operand(nodes[0]), nodes[0])).pack(nodes)
+    packer = Packer(editor, mask, operand(nodes[0]), nodes[0])
+    for output in [value for value in dict.fromkeys(graph.outputs) if value.producer() in axes]:
+        packer.blank(output, len(known.dims(output) or ()))
+    _Rewriter(editor, tokens, packer).pack(nodes)
     return True
 
 
@@ -99,12 +108,11 @@ def _weight_size(node: ir.Node) -> int:
 class _Tokens:
     """Finds the values of which no output depends on the masked tokens. Their first axis is the batch."""
 
-    def __init__(self, known: Symbolic, grid: Dims) -> None:
-        self.known, self.grid = known, grid
+    def __init__(self, known: Symbolic, grid: Dims, blanked: frozenset[ir.Value]) -> None:
+        self.known, self.grid, self.blanked = known, grid, blanked
 
-    def packable(self, graph: ir.Graph, blocks: list[Attention]) -> list[ir.Node]:
+    def packable(self, graph: ir.Graph, axes: dict[ir.Node, int]) -> list[ir.Node]:
         """In order: the layers that can run on packed tokens, and the token-wise nodes that follow them."""
-        axes = self._sparing_nodes(graph, blocks)
         found: dict[ir.Node | None, None] = {}
         for node in graph:
             follows = any(value is not None and value.producer() in found for value in node.inputs)
@@ -117,7 +125,7 @@ class _Tokens:
         dims = self.known.dims(value) or ()
         return dims[2] if len(dims) == 3 and dims[:2] == self.grid and isinstance(dims[2], int) else 0
 
-    def _sparing_nodes(self, graph: ir.Graph, blocks: list[Attention]) -> dict[ir.Node, int]:
+    def sparing_nodes(self, graph: ir.Graph, blocks: list[Attention]) -> dict[ir.Node, int]:
         """The token axis of each node whose outputs matter at kept tokens only."""
         spared = {(block.scores, 1): 3 for block in blocks} | {(block.context, 1): 2 for block in blocks}
         axes = {}
@@ -138,10 +146,11 @@ class _Tokens:
     def _token_axis(self, node: ir.Node, spared: dict[tuple[ir.Node, int], int]) -> int | None:
         uses = (use for value in node.outputs for use in value.uses() if not is_op(use.node, "Shape"))
         axes = {spared.get(use) for use in uses}
+        axes |= {1 if value in self.blanked else None for value in node.outputs if value.is_graph_output()}
         axis = axes.pop() if len(axes) == 1 else None
         for value in node.outputs:
             dims = self.known.dims(value) or ()
-            if value.is_graph_output() or not axis or axis >= len(dims) or (dims[0], dims[axis]) != self.grid:
+            if not axis or axis >= len(dims) or (dims[0], dims[axis]) != self.grid:
                 return None
         return axis
 
