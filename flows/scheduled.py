@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from prefect import flow
+from prefect.client.schemas.objects import State
 from prefect.exceptions import FailedRun
 from prefect.runtime import deployment
-from prefect.states import Completed, Failed, State
+from prefect.states import Completed, Failed
 
 from calibrant.config.operations import RetentionOptions
 from calibrant.errors import GateError, InputError, exit_code_of, explain
 from calibrant.flows.timetable import GC_FLOW, JOB_FLOW, load_scheduled_job
 from calibrant.flows.triggering import FAILURES, UNCHANGED
 from calibrant.results import Result
+from calibrant.services.loopback import quick_imports
 from calibrant.services.served import end_with_serve
 from calibrant.store.steps import step_key
 from calibrant.tasks.run import Run, open_run
@@ -94,10 +96,11 @@ def _run_if_changed(run: Run, *, force: bool) -> State[Any]:
 
 def _inputs_digest(run: Run) -> str | None:
     """Of all that decides the result. None for bad input, which the flow then meets again and logs."""
-    from calibrant.flows.inputs import read_inputs
-    from calibrant.targets.table import load_target
-    from calibrant.tasks.trail import Trail
-    from calibrant.validate.metric_table import metric_source
+    with quick_imports(owns_process=False):
+        from calibrant.flows.inputs import read_inputs
+        from calibrant.targets.table import load_target
+        from calibrant.tasks.trail import Trail
+        from calibrant.validate.metric_table import metric_source
 
     job = run.job
     with suppress(InputError):

@@ -43,7 +43,7 @@ def serve(timetable: Timetable, prefect_port: int | None, mlflow_port: int | Non
             names = [deployment_name(job.name) for job in timetable.jobs.values()] + [GC_NAME] * bool(
                 timetable.collection
             )
-            announce(Served(prefect and prefect.url, mlflow and mlflow.url, names))
+            announce(Served(prefect.url if prefect else None, mlflow.url if mlflow else None, names))
             tell(_greeting(home, names, prefect, mlflow))
 
         children = [child for child in (prefect, mlflow) if child]

@@ -5,14 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from calibrant.calibrate.drift import measure_drift
-from calibrant.tasks import quantization
-from calibrant.tasks.run import Run
-from calibrant.tasks.step import Step, as_task
-from calibrant.tasks.trail import Trail
-from prefect.states import State
+from prefect.client.schemas.objects import State
 
 from calibrant import progress
+from calibrant.calibrate.drift import measure_drift
 from calibrant.data.splitting import Splits
 from calibrant.errors import CalibrantError, InputError
 from calibrant.graph.signature import signature_of
@@ -25,6 +21,10 @@ from calibrant.store.steps import read_step
 from calibrant.store.store import Ref
 from calibrant.store.verification import read_run
 from calibrant.targets.table import load_target
+from calibrant.tasks import quantization
+from calibrant.tasks.run import Run
+from calibrant.tasks.step import Step, as_task
+from calibrant.tasks.trail import Trail
 from calibrant.validate.head_to_head import HeadToHead, comparable_metric, compare_models
 from calibrant.validate.promotion import Decision, decide
 from calibrant.validate.reference import Reference

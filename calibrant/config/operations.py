@@ -24,7 +24,7 @@ class ScheduleOptions(Section):
 
     cron: str | None = None
     """A cron line, such as `0 3 * * 1`."""
-    interval: timedelta | None = Field(None, ge=timedelta(seconds=1), le=timedelta(days=3660))
+    interval: timedelta | None = Field(default=None, ge=timedelta(seconds=1), le=timedelta(days=3660))
     """Time between runs: seconds, or a number with a unit: `30m`, `6h`, `7d`."""
     timezone: str = "UTC"
     """The IANA time zone that the schedule is read in, such as `Europe/Warsaw`."""

@@ -15,6 +15,7 @@ def mlflow_server(home: Path, port: int) -> AbstractContextManager[Child]:
         "_MLFLOW_SERVER_FILE_STORE": home_database(home),
         "_MLFLOW_SERVER_REGISTRY_STORE": home_database(home),
         "_MLFLOW_SERVER_ARTIFACT_ROOT": (folder / "artifacts").as_uri(),
+        "MLFLOW_ENABLE_AI_GATEWAY": "false",
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
     return server_child("calibrant.services.mlflow_app", port, folder, environment, str(home))

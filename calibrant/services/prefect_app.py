@@ -58,7 +58,7 @@ def migrate() -> None:
         import anyio
         from prefect.server.database.alembic_commands import alembic_upgrade
 
-        anyio.run(anyio.to_thread.run_sync, alembic_upgrade)
+        anyio.run(lambda: anyio.to_thread.run_sync(alembic_upgrade))
         stamp.write_text(wanted)
 
 

@@ -36,9 +36,9 @@ def experiment_id(client: MlflowClient, home: Path, name: str) -> str:
         # A server chooses where artifacts go. Without one, MLflow would put them in the current folder.
         is_served = client.tracking_uri.startswith(("http", "databricks"))
         try:
-            return str(
-                client.create_experiment(name, None if is_served else (mlflow_folder(home) / "artifacts").as_uri())
-            )
+            location = None if is_served else (mlflow_folder(home) / "artifacts").as_uri()
+            # Without the tag, the UI opens on its pages for language-model apps, which are empty here.
+            return str(client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"}))
         except MlflowException:
             experiment = client.get_experiment_by_name(name)
             if experiment is None:

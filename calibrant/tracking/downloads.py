@@ -33,7 +33,7 @@ def onnx_file(store: Store, uri: str, created: int) -> Path:
                 listing.write_text(json.dumps(_digests(fetched)))
                 fetched.rename(copy)
     flavors = Model.load(copy).flavors if (copy / "MLmodel").exists() else {}
-    path = (copy / flavors.get("onnx", {}).get("data", "")).resolve()
+    path = Path(copy, flavors.get("onnx", {}).get("data", "")).resolve()
     if not (path.is_relative_to(copy) and path.is_file()):
         raise InputError(f"{uri} is not in MLflow's ONNX flavor. Log the model with mlflow.onnx.log_model.")
     return path

@@ -39,6 +39,4 @@ def log_drift(client: MlflowClient, store: Store, *, run_id: str, drift: Ref) ->
     shares, now = table["clipped_share"].to_pylist() or [0.0], int(time.time() * 1000)
     figures = {"drift_max_clipped_share": shares[0], "drift_mean_clipped_share": sum(shares) / len(shares)}
     client.log_batch(run_id, metrics=[Metric(name, value, now, 0) for name, value in figures.items()])
-    client.log_dict(
-        run_id, {"columns": table.column_names, "data": [[*row.values()] for row in table.to_pylist()]}, "drift.json"
-    )
+    client.log_table(run_id, table.to_pydict(), "drift.json")

@@ -1,4 +1,4 @@
-"""One `calibrant serve` with its real servers, from its first scheduled run to its end. The tests share it, in order."""
+"""One `calibrant serve` with its real servers, from its first run to its end. The tests share it, in order."""
 
 import json
 import os
@@ -140,6 +140,7 @@ def test_prefect_needs_the_secret_and_neither_server_answers_other_sites(service
         for header in ({"Origin": "http://site.test"}, {"Host": "site.test"}, {"Sec-Fetch-Site": "cross-site"}):
             assert client.post(prefect, headers=header).status_code == 403
             assert client.get(mlflow, headers=header).status_code == 403
+        assert client.get(f"{service.addresses.mlflow}/ajax-api/3.0/mlflow/assistant/config").status_code == 404
     assert (service.home / "prefect" / "secret").stat().st_mode & 0o077 == 0
     family = [service.process, *service.process.children()]
     listening = {each.laddr.ip for process in family for each in process.net_connections() if each.status == "LISTEN"}
@@ -151,11 +152,30 @@ def test_a_second_serve_is_refused(service):
     assert (second.code, "already served" in second.stderr) == (2, True)
 
 
-def test_both_uis_show_the_run(service, promoted, tmp_path):
+def test_a_browser_gets_from_the_prefect_run_to_the_report_in_mlflow(service, promoted, tmp_path):
+    tasks = service.ask("task_runs/filter", flow_runs={"id": {"any_": [promoted["id"]]}})
+    names = {task["id"]: task["name"] for task in tasks}
+    edges = {(names[edge["id"]], task["name"]) for task in tasks for edge in task["task_inputs"].get("wait_for", [])}
+    assert len(set(names.values())) == len(names)
+    assert {("fit", "emit"), ("calibrate-serving", "drift"), ("verdict", "publish"), ("publish", "register")} <= edges
+
     with open_browser() as browser:
-        browser.get(f"{service.addresses.prefect}/runs/flow-run/{promoted['id']}")
+        browser.get(mlflow_runs(service.home)[2].data.tags["prefect.flow_run_url"])
         element(browser, "input[type=password]").send_keys(service.secret + "\n")
-        wait_for_text(browser, promoted["name"])
+        wait_for_text(browser, f"{len(tasks)} Task runs")
+        element(browser, "canvas")
+        browser.save_screenshot(tmp_path / "prefect.png")
+        (summary,) = service.ask("artifacts/filter", flow_runs={"id": {"any_": [promoted["id"]]}})
+        browser.get(f"{service.addresses.prefect}/artifacts/artifact/{summary['id']}")
+        wait_for_text(browser, f"Version 3 of {NAME} takes the alias champion")
+        browser.save_screenshot(tmp_path / "summary.png")
+        page = element(browser, f"a[href^='{service.addresses.mlflow}']").get_attribute("href")
+        browser.get(f"{page}/artifacts/report.html")
+        frame = element(browser, "iframe")
+        browser.switch_to.frame(frame)
+        wait_for_text(browser, "Drift: the scales of version")
+        assert element(browser, "h1").text.startswith("Passed")
+        browser.save_screenshot(tmp_path / "report.png")
 
 
 def test_a_process_worker_runs_a_job_from_a_work_pool(service, home, tmp_path):
