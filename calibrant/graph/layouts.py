@@ -35,14 +35,14 @@ def layout_inputs(node: ir.Node) -> list[int]:
         is_op(node, *UNARY, "Split")
         or (is_op(node, "Slice") and sliced_axes(node, rank) is not None)
         or (is_op(node, "Pad") and integers_of(node.inputs[1]) is not None and input_at(node, 3) is None)
-        or (is_op(node, *REDUCING) and node.attributes.get_int("keepdims", 1) and axes_of(node, rank) is not None)
+        or (is_op(node, *REDUCING) and _keeps_rank(node) and axes_of(node, rank) is not None)
     )
     return [0] if passes_on and rank_of(node.inputs[0]) == rank else []
 
 
 def absorbs(node: ir.Node, order: Order) -> bool:
     """Whether the node, once respelled, gives the original result from a first input in that order."""
-    if is_op(node, *REDUCING) and not node.attributes.get_int("keepdims", 1) and (axes := axes_of(node, len(order))):
+    if is_op(node, *REDUCING) and not _keeps_rank(node) and (axes := axes_of(node, len(order))):
         kept = [place for axis, place in enumerate(order) if axis not in axes]
         return kept == sorted(kept)
     return is_op(node, "Shape")
@@ -72,6 +72,10 @@ def respell(editor: Editor, node: ir.Node, order: Order) -> None:
         wanted = editor.integers(order[node.attributes.get_int("start", 0) : node.attributes.get_int("end")], stem)
         lengths = editor.add("Shape", node.inputs, before=node, stem=stem)
         editor.take_over(node.outputs[0], editor.add("Gather", [lengths, wanted], before=node, stem=stem))
+
+
+def _keeps_rank(reduction: ir.Node) -> bool:
+    return reduction.attributes.get_int("keepdims", 1) != 0
 
 
 def _is_single(value: ir.Value | None) -> bool:

@@ -74,7 +74,7 @@ def value_sizes(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[
     """The bytes of each value that the inputs' shapes decide. The model is left fit for nothing but `lifetimes`."""
     lift_literals(model)
     for value in model.graph.inputs:
-        if value.name in shapes:
+        if value.name and value.name in shapes:
             value.shape = ir.Shape(shapes[value.name])
     # ONNX knows every operator, and Symbolic follows computed shapes: each goes on from where the other stops.
     for _ in range(MOST_ROUNDS):

@@ -27,7 +27,8 @@ class Namer(NamePool):
     """Fresh names for a model: no node or value of any scope has them."""
 
     def __init__(self, model: ir.Model) -> None:
-        super().__init__(item.name or "" for item in (*_values(model), *walk(model.graph)))
+        names = (*(value.name for value in _values(model)), *(node.name for node in walk(model.graph)))
+        super().__init__(filter(None, names))
 
 
 def make_names_unique(model: ir.Model) -> None:

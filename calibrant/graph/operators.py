@@ -22,6 +22,8 @@ REDUCING = (
 )
 # The same elements in the same order, under another shape.
 RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+# A weight that passes through these is still that weight.
+WEIGHT_CARRIERS = ("Identity", "Cast", "Transpose", *RESHAPING)
 SOFTMAXES = ("Softmax", "LogSoftmax")
 MOST_INTEGERS = 64
 

@@ -13,8 +13,9 @@ import onnx_ir as ir
 from calibrant.errors import InputError
 from calibrant.graph.constants import constant_of
 from calibrant.graph.edit import Editor
+from calibrant.graph.operators import REDUCING, SOFTMAXES
 from calibrant.graph.origins import inherit
-from calibrant.graph.scopes import input_at, is_read, producer_of, walk
+from calibrant.graph.scopes import input_at, is_op, is_read, producer_of, walk
 from calibrant.graph.shapes import infer_shapes
 
 NEWEST_TARGET = 20
@@ -40,7 +41,7 @@ def raise_opset_to(model: ir.Model, target: int) -> None:
         model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", target)])
     )
     # These come last: they need ranks, which the newer operators' inference finds more often.
-    if current < 13 <= target and (softmaxes := [node for node in nodes if node.op_type in SOFTMAXES]):
+    if current < 13 <= target and (softmaxes := [node for node in nodes if is_op(node, *SOFTMAXES, "Hardmax")]):
         infer_shapes(model)
         for node in softmaxes:
             _softmax_13(editor, node)
@@ -179,9 +180,7 @@ def _grid_sample_20(_: Editor, node: ir.Node) -> None:
     node.attributes.add(ir.AttrString("mode", _take(node, "mode", "bilinear").removeprefix("bi")))
 
 
-SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 EXPERIMENTS = ("Affine", "Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh")
-REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 # By the opset that made the change. Every other new version only accepts more than the one before it.
 CHANGES: dict[int, dict[str, Adapter]] = {
     9: {"BatchNormalization": _batch_norm_9, "Scan": _refuse, "Upsample": _to_inputs("scales", dtype=np.float32)},
@@ -200,6 +199,6 @@ CHANGES: dict[int, dict[str, Adapter]] = {
         **dict.fromkeys(("ReduceSum", "Squeeze", "Unsqueeze"), _to_inputs("axes")),
     },
     16: {"RoiAlign": _roi_align_16},
-    18: {"Split": _split_18, **{f"Reduce{kind}": _to_inputs("axes") for kind in REDUCTIONS}},
+    18: {"Split": _split_18, **{op: _to_inputs("axes") for op in REDUCING if op != "ReduceSum"}},
     20: {"DFT": _dft_20, "GridSample": _grid_sample_20},
 }

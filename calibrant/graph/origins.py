@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
+from calibrant.graph.operators import WEIGHT_CARRIERS
 from calibrant.graph.scopes import is_op, walk
 
 # All metadata that Calibrant adds has this prefix, and is left out of exported models.
 METADATA_PREFIX = "calibrant."
 ORIGINS = f"{METADATA_PREFIX}origins"
-WEIGHT_CARRIERS = ("Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
 MOST_CARRIERS = 8
 
 

@@ -28,7 +28,7 @@ def infer_shapes(model: ir.Model) -> None:
             if graph is model.graph and (value.is_graph_input() or value.is_graph_output()):
                 continue
             if value.const_value is not None and value.is_initializer():
-                value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.dims)
+                value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
             elif (proto := inferred.get(value.name or "")) is None:
                 found[value] = None
             else:

@@ -4,6 +4,9 @@ import onnx_ir as ir
 
 from calibrant.store.documents import Document, Record
 
+# What exporters write for "any length". Two axes that have one of these need not be equal.
+PLACEHOLDERS = ("", "?", "*", "-1", "None", "none", "dynamic", "unknown", "unk")
+
 
 class Port(Record):
     """One input or output."""
@@ -30,10 +33,10 @@ def signature_of(model: ir.Model) -> Signature:
 
 
 def dimension_of(dimension: int | ir.SymbolicDim) -> int | str | None:
-    """Exporters also spell an unknown size as -1, "?" or an empty name. None of these ties two axes together."""
+    """None for a length that is neither fixed nor named."""
     if isinstance(dimension, int):
         return dimension if dimension >= 0 else None
-    return None if dimension.value in (None, "", "?", "-1", "None") else dimension.value
+    return None if dimension.value in PLACEHOLDERS else dimension.value
 
 
 def _port(value: ir.Value) -> Port:

@@ -22,9 +22,8 @@ from calibrant.graph.operators import (
 )
 from calibrant.graph.scopes import input_at, scopes, walk
 from calibrant.graph.shape_values import Contents, evaluate
+from calibrant.graph.signature import PLACEHOLDERS
 
-# What exporters write for "any length". Two of them need not be equal.
-PLACEHOLDERS = ("", "?", "*", "-1", "None", "none", "dynamic", "unknown", "unk")
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
 

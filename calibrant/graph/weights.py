@@ -73,7 +73,7 @@ def import_weights(store: Store, model: onnx.ModelProto, path: Path) -> None:
     files = weight_files(model, path)
     for tensor in all_tensors(model):
         check_tensor_size(tensor.name, tensor.dims)
-    initializers = []
+    initializers: list[onnx.TensorProto] = []
     for graph in all_graphs(model):
         _lift_large_constants(graph)
         initializers += graph.initializer

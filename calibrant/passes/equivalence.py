@@ -84,7 +84,7 @@ def agree(expected: Any, actual: Any, most_noise: float = MOST_NOISE) -> bool:
         return False
     if not finite.all():
         expected, actual = expected[finite], actual[finite]
-    return _energy(expected - actual) <= most_noise * _energy(expected) + 1e-12 * expected.size
+    return bool(_energy(expected - actual) <= most_noise * _energy(expected) + 1e-12 * expected.size)
 
 
 def _energy(array: NDArray[Any]) -> float:

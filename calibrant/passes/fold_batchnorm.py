@@ -34,7 +34,7 @@ def _fold_into(editor: Editor, store: Store, layer: ir.Node) -> None:
         return
     if bias is not None and tensor_of(bias) is None:
         return
-    channels = _channels(layer, tensor.shape.numpy())
+    channels = _channels(layer, tuple(tensor.shape.numpy()))
     scale, shift = np.ones(channels), np.zeros(channels)
     result, folded = layer.outputs[0], []
     while (node := sole_reader(result)) is not None and (step := _affine(node, result, channels, len(tensor.shape))):
@@ -109,7 +109,7 @@ def _per_channel(value: ir.Value | None, channels: int, rank: int) -> Array | No
     tensor = tensor_of(value)
     if tensor is None or len(tensor.shape) > rank:
         return None
-    shape = (1,) * (rank - len(tensor.shape)) + tensor.shape.numpy()
+    shape = (1,) * (rank - len(tensor.shape)) + tuple(tensor.shape.numpy())
     if tensor.size != shape[1] or shape[1] not in (1, channels):
         return None
     return np.broadcast_to(_read(value).astype(np.float64).reshape(-1), channels)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from calibrant.graph.constants import constant_of, scalar_of, stored_constant, tensor_of
 from calibrant.graph.edit import Editor
 from calibrant.graph.evaluation import NodeEvaluator
+from calibrant.graph.operators import WEIGHT_CARRIERS
 from calibrant.graph.scopes import is_op, is_pure, is_read, producer_of, walk
 from calibrant.graph.shapes import dimensions_of, infer_shapes
 from calibrant.passes.remove_identities import passed_through
@@ -21,7 +22,6 @@ from calibrant.store.store import Store
 FREE_ELEMENTS = 1024
 # Folding reveals shapes, and shapes allow more folding. The bound keeps the time linear.
 MOST_ROUNDS = 8
-LAYOUT_OPERATORS = ("Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
 UNKNOWN = -1
 
 
@@ -101,7 +101,7 @@ class _Folder:
 
     def _allowance(self, node: ir.Node) -> int:
         """The elements of the inputs that folding will free, or that a layer needs in another layout."""
-        staying = self.tables if is_op(node, *LAYOUT_OPERATORS) else self.kept
+        staying = self.tables if is_op(node, *WEIGHT_CARRIERS) else self.kept
         freed = {value for value in node.inputs if value is not None and value.name not in staying}
         return sum(tensor.size for tensor in map(tensor_of, freed) if tensor is not None)
 

@@ -36,7 +36,7 @@ def _inline(editor: Editor, call: ir.Node, function: ir.Function) -> None:
     for parameter in copy.inputs:
         for reader, index in parameter.uses():
             reader.replace_input_with(index, arguments[parameter])
-    results = [arguments.get(value, value) for value in copy.outputs]
+    results = [arguments.get(value) or value for value in copy.outputs]
     nodes = list(copy)
     copy.outputs.clear()
     copy.remove(nodes)

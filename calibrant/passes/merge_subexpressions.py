@@ -69,5 +69,5 @@ def _content(value: ir.Value | None) -> Hashable:
     tensor = tensor_of(value)
     if tensor is None or tensor.dtype == ir.DataType.STRING:
         return value
-    content = tensor.location if isinstance(tensor, ir.ExternalTensor) else tensor.tobytes()
-    return tensor.dtype, tensor.shape.numpy(), content
+    content = str(tensor.location) if isinstance(tensor, ir.ExternalTensor) else tensor.tobytes()
+    return tensor.dtype, tuple(tensor.shape.numpy()), content

@@ -19,7 +19,7 @@ from calibrant.graph.edit import Editor, drop_if_unread
 from calibrant.graph.groups import Groups
 from calibrant.graph.layouts import Order, absorbs, inverse, layout_inputs, rank_of, respell
 from calibrant.graph.operators import permutation_of
-from calibrant.graph.scopes import bodies, is_op, operand, producer_of, walk
+from calibrant.graph.scopes import bodies, is_op, operand, producer_of, scopes, walk
 from calibrant.graph.shapes import infer_shapes
 from calibrant.store.store import Store
 
@@ -93,7 +93,7 @@ class _Sinker:
         self.regions = self._find_regions()
 
     def run(self) -> bool:
-        changes, claimed = [], set()
+        changes, claimed = [], set[ir.Node | None]()
         for region in self.regions:
             border = dict(self._border(region))
             orders = [order for order, _ in Counter(border.values()).most_common(MOST_ORDERS)]
@@ -130,8 +130,8 @@ class _Sinker:
                 inner = port._replace(input=None, output=None) if port.stacked else port
                 if self._tie(node, inner, groups) and port.stacked:
                     stacks.append((inner.values(node)[0], node, port))
-        for graph in self.runs:
-            for index, value in enumerate(graph.outputs if graph is not None else ()):
+        for graph in scopes(self.editor.model.graph):
+            for index, value in enumerate(graph.outputs):
                 self.returned[value].append((graph, index))
         regions = {groups.leader(values[0]): _Region(values) for values in groups.all()}
         for node in nodes:

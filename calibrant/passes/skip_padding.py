@@ -7,6 +7,7 @@ token, nothing depends on it. Which tokens are masked is read from the attention
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -195,7 +196,7 @@ class _Rewriter:
             return self.packer.pack_heads(operand(transpose), *heads, reader)
         return self.packer.pack(value, self.tokens.width(value), reader)
 
-    def _leave(self, value: ir.Value, uses: list[tuple[ir.Node, int]]) -> None:
+    def _leave(self, value: ir.Value, uses: Sequence[tuple[ir.Node, int]]) -> None:
         others = [(node, index) for node, index in uses if not self._split_heads(value, node)]
         # A Shape that only served a replaced Reshape has gone with it.
         if others := [(node, index) for node, index in others if node.graph is not None]:

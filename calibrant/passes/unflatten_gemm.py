@@ -51,9 +51,9 @@ def _unflatten(gemm: ir.Node, known: Symbolic, editor: Editor, store: Store) -> 
 
     stem = gemm.name or ""
     if source != wanted:
-        rows = editor.add("Reshape", [rows, editor.constant(np.array(target, np.int64), "shape")], before=gemm)
+        rows = editor.add("Reshape", [rows, editor.integers(target, "shape")], before=gemm)
     if transposed:
-        weight = editor.constant(stored_constant(store, np.transpose(constant_of(weight))), f"{weight.name}_transposed")
+        weight = editor.constant(stored_constant(store, np.asarray(constant_of(weight)).T), f"{weight.name}_transposed")
     layer = [editor.add_node("MatMul", [rows, weight], before=gemm, stem=stem)]
     if bias is not None:
         layer.append(editor.add_node("Add", [layer[0].outputs[0], bias], before=gemm, stem=f"{stem}_biased"))

@@ -80,7 +80,8 @@ def test_batch_norm_folds_into_the_layer_which_keeps_its_name(store, layer, weig
 
 def test_batch_norm_folds_into_a_gemm(store):
     text = """g (float[n, 3] x) => (float[n, 4] y) {
-        a = Gemm<transB = 1, alpha = 2.0, beta = 0.5>(x, w, b)  y = BatchNormalization(a, gamma, beta, mean, variance) }"""
+        a = Gemm<transB = 1, alpha = 2.0, beta = 0.5>(x, w, b)
+        y = BatchNormalization(a, gamma, beta, mean, variance) }"""
     assert operators(rewritten(store, model_of(text, w=(4, 3), b=(4,), **NORM), "fold-batchnorm")) == {"Gemm": 1}
 
 

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 MOST_DEPTH = 2
 
 
-def random_model(seed, steps=10):
+def random_model(seed, steps=10, named_axes=True):
     """A model, and feeds that take each way through its branches."""
     random = np.random.default_rng(seed)
     shape = tuple(random.choice([3, 3, 3, 1, 2, 4], 4).tolist())
@@ -15,7 +15,7 @@ def random_model(seed, steps=10):
     scope.grow(steps)
     ends = dict.fromkeys([scope.values[-1], scope.pick()])
     outputs = [_declared(scope.add("Identity", [name], sizes)[0], [None] * len(sizes)) for name, sizes in ends]
-    named = [f"axis{axis}" if random.random() < 0.3 else size for axis, size in enumerate(shape)]
+    named = [f"axis{axis}" if named_axes and random.random() < 0.3 else size for axis, size in enumerate(shape)]
     inputs = [_declared("x", named), _declared("flag", [], TensorProto.BOOL), _declared("trips", [], TensorProto.INT64)]
     graph = helper.make_graph(scope.nodes, "random", inputs, outputs, maker.weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", maker.opset)], ir_version=10)
