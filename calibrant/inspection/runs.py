@@ -95,14 +95,14 @@ def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> Pairs:
 
 
 def _settings(run: StoredRun) -> dict[str, Any]:
-    """Each step's arguments, as `step: argument.key`, but for the artifacts among them."""
+    """Each step's arguments, as `step: argument.key`, but for artifacts and files' digests."""
     records = ((use.name, read_step(run.store.steps / f"{use.key}.json")) for use in run.record.steps)
     return {
         f"{step}: {key}": value
         for step, record in records
         if record
         for key, value in _flattened(record.inputs)
-        if not refs_in(value)
+        if key != "sha256" and not refs_in(value)
     }
 
 

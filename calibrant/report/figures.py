@@ -15,9 +15,9 @@ EXACT_DB = 80
 
 def depth_chart(layers: Sequence[Layer]) -> Chart | None:
     marks = [
-        Mark(number, min(layer.sqnr_db, EXACT_DB), layer.precision, f"{number}. {layer.name}: {layer.sqnr_db:.1f} dB")
+        Mark(number, layer.sqnr_db, layer.precision, f"{number}. {layer.name}: {layer.sqnr_db:.1f} dB")
         for number, layer in enumerate(layers, 1)
-        if layer.sqnr_db is not None
+        if layer.sqnr_db is not None and layer.sqnr_db < EXACT_DB
     ]
     if not marks:
         return None

@@ -2,6 +2,8 @@
 
 
 def size(count: float) -> str:
+    if count < 1e3:
+        return f"{count:.0f} bytes"
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 

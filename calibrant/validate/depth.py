@@ -44,7 +44,7 @@ class Twin:
 
     def restore(self, values: NDArray[Any], layer: Layer) -> NDArray[Any]:
         axis = 1 if layer.kind == "conv" else -1
-        restored = np.moveaxis(np.moveaxis(values, axis, -1) * self.factors + self.shifts, -1, axis)
+        restored: NDArray[Any] = np.moveaxis(np.moveaxis(values, axis, -1) * self.factors + self.shifts, -1, axis)
         return restored.clip(layer.clamp.low, layer.clamp.high) if layer.clamp else restored
 
 

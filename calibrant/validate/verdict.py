@@ -19,6 +19,7 @@ from calibrant.validate.speed import Timing
 from calibrant.validate.tally import decibels
 
 LARGEST_METRIC = 1e30
+ROUGH_NOISE = 0.5
 
 
 class Verdict(Document):
@@ -112,8 +113,11 @@ def _share_check(coverage: Coverage, options: GateOptions) -> Check:
 
 def _speed_check(timing: Timing) -> Check:
     speed, gated = timing.speed, timing.min_speedup > 0
+    doubt = f"give or take {speed.noise:.0%}"
+    if speed.noise > ROUGH_NOISE:
+        doubt = "roughly, as " + ("the machine was busy" if 2 * speed.scatter > speed.noise else "a run is so short")
     message = (
-        f"{speed.speedup:.2f}x the speed of FP32, give or take {speed.noise:.0%}: "
+        f"{speed.speedup:.2f}x the speed of FP32, {doubt}: "
         f"{speed.other_ms:.3g} ms against {speed.base_ms:.3g} ms "
         f"({f'at least {timing.min_speedup:g}x' if gated else 'not gated'})"
     )

@@ -33,6 +33,17 @@ def test_a_stored_model_runs_in_full_precision_and_keeps_earlier_results(store, 
     np.testing.assert_array_equal(negated, -x)
 
 
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_unread_and_scalar_inputs_and_outputs_of_other_types(store, runtime):
+    text = """g (int64[N] unread, float[N,3] x, float s) => (int64[N] best, bool[N,3] above, float[N,3] same) {
+        best = ArgMax<axis=1, keepdims=0>(x) above = Greater(x, s) same = Identity(x) }"""
+    x = normal(2, 3)
+    feeds = {"x": x, "s": np.array(0.2, np.float32), "unread": np.zeros(2, np.int64)}
+    outputs = open_model(store.path(put_text(store, text)), runtime, threads=1)(feeds)
+    for output, expected in zip(outputs, (x.argmax(1), x > 0.2, x), strict=True):
+        np.testing.assert_array_equal(output, expected, strict=True)
+
+
 @pytest.mark.parametrize(("runtime", "alias"), [("onnxruntime", "wq"), ("openvino", "dense")])
 def test_only_integer_kernels_are_counted(store, runtime, alias):
     text = f"g (float[N,128] x) => (float[N,128] y) {{ {QUANTIZED} t = Tanh(h) y = MatMul(t, wf) }}"
