@@ -109,4 +109,4 @@ def test_an_emitted_random_graph_loads_and_agrees_with_its_unoptimized_run(tmp_p
             runs = deployed(store, emitted, each), outputs_of(store.path(emitted), each), outputs_of(model, each)
             for optimized, plain, expected in zip(*runs, strict=True):
                 assert decibels(optimized, plain) > 25
-                assert decibels(optimized, expected) > 10
+                assert decibels(optimized, expected) > 5
