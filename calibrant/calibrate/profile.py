@@ -23,6 +23,7 @@ class Profile:
     chances: Floats
     """[half, 1, rank, channel]: the share of positions that each of those stands for."""
     variance: Floats
+    """[view, channel]"""
     nonzero: Floats
     """The share of values that are not exactly 0, which is always held without error."""
 
@@ -35,16 +36,18 @@ def profile_of(sample: Sample, seen: Range, matters: Clamp | None) -> Profile:
     extremes = np.concatenate([extremes[present], extremes.max(0, keepdims=True)])
     tails = np.empty((2, 2, TAIL + 1, sample.values.shape[1]), np.float32)
     chances = np.empty((2, 1, *tails.shape[2:]), np.float32)
+    variance, nonzero = np.empty((2, 3, sample.values.shape[1]), np.float32)
     for view, half in enumerate(present):
         values = sample.values[halves == half]
+        thinned = values[:: len(values) // 1024 | 1]
+        variance[view], nonzero[view] = thinned.var(0), ((thinned != 0).sum(0, np.int32) + 1) / (len(thinned) + 1)
         tails[view, :, :TAIL], chances[view, :, :TAIL] = _farthest(values), 1 / len(values)
         tails[view, :, TAIL], chances[view, :, TAIL] = extremes[view], 1 / seen.count[half]
     if matters is not None:
         bounds = np.array([[-matters.low], [matters.high]], np.float32)
         extremes, tails = (np.clip(each, -at[::-1], at) for each, at in ((extremes, bounds), (tails, bounds[:, None])))
-    thinned = sample.values[:: len(sample.values) // 2048 | 1]
-    nonzero = (np.count_nonzero(thinned, 0) + 1) / (len(thinned) + 1)
-    return Profile(extremes, tails, chances, thinned.var(0), nonzero.astype(np.float32))
+    variance[2] = variance[:2].mean(0)
+    return Profile(extremes, tails, chances, variance, nonzero[:2].mean(0))
 
 
 def joined(profiles: list[Profile]) -> Profile:

@@ -89,7 +89,7 @@ def append_sample(path: Path, sample: Sample) -> None:
 
 def read_sample(store: Store, stream: Stream) -> Sample:
     """In an order that does not depend on how the rows were batched."""
-    parts = [np.fromfile(store.path(part), _record(stream.width)) for part in stream.parts]
+    parts = [np.memmap(store.path(part), _record(stream.width), "r").view(np.ndarray) for part in stream.parts]
     records = parts[0] if len(parts) == 1 else np.concatenate(parts)
     order = np.lexsort((records["position"], records["key"]))
     values = records["values"][order] * records["scale"][order, None]

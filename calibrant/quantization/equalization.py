@@ -70,7 +70,7 @@ class Equalizer:
         self._shifts = np.zeros(len(importance), np.float32)
         self._slots = [member.slots for member in members]
         self._extremes, self._tails, self._costs, self._rounding = [], [], [], []
-        self._variance = np.zeros_like(importance)
+        self._variance = np.zeros((3, len(importance)), np.float32)
         for member in members:
             profile, cost = member.profile, importance[member.slots]
             # Each half's ranges meet the other half's tails.
@@ -83,7 +83,7 @@ class Equalizer:
             self._tails.append(tails)
             self._costs.append(profile.chances[::-1] * cost * np.float32(CLIPPING_WEIGHT / 2))
             self._rounding.append(cost * nonzero / np.float32(12 * TOP**2))
-            np.maximum.at(self._variance, member.slots, profile.variance)
+            np.maximum.at(self._variance.T, member.slots, profile.variance.T)
 
     def flat(self) -> Solution:
         return self._solve(np.ones((3, len(self._importance)), np.float32))
@@ -112,7 +112,8 @@ class Equalizer:
         alive = needs[2] > needs[2].max() * 1e-6
         # Floors that give each channel the same step, the same noise, or the least noise in the weights.
         for shape in (np.ones_like(gain), 1 / gain, np.sqrt(deviation / gain)):
-            for level in np.quantile(needs[2, alive] / shape[alive], FLOOR_QUANTILES).astype(np.float32):
+            shape = np.broadcast_to(shape, needs.shape)
+            for level in np.quantile(needs[2, alive] / shape[2, alive], FLOOR_QUANTILES).astype(np.float32):
                 yield np.maximum(needs, np.minimum(level * shape, needs[2].max()))
 
     def _solve(self, factors: Floats) -> Solution:

@@ -55,6 +55,14 @@ def along_inputs(layer: Layer, by_channel: NDArray[Any]) -> NDArray[Any]:
     return by_channel.reshape(*by_channel.shape, *[1] * (len(layer.shape) - 2))
 
 
+def row_blocks(layer: Layer, largest: int) -> NDArray[np.intp]:
+    """The rows in equal blocks of whole channels and whole pairs, each within `largest` if possible: [block, row]."""
+    channels, taps = layer.shape[1 - layer.axis], math.prod(layer.shape[2:])
+    counts = [1, *(count for count in range(2, channels // 16 + 1) if channels % (2 * count) == 0)]
+    count = next((count for count in counts if channels * taps <= largest * count), counts[-1])
+    return np.arange(channels * taps).reshape(taps, count, -1).swapaxes(0, 1).reshape(count, -1)
+
+
 def group_samples(layer: Layer, samples: NDArray[np.float32]) -> NDArray[np.float32]:
     """Samples of [position, kernel position x channel] as [groups, position, reduction]."""
     split = samples.reshape(len(samples), math.prod(layer.shape[2:]), layer.groups, -1)

@@ -16,7 +16,7 @@ Bound = Literal["pairs", "7-bit", "8-bit"]
 
 PAIR_LIMIT = 128
 _LIMITS: dict[Bound, int] = {"pairs": 127, "7-bit": 64, "8-bit": 127}
-_BLOCK = 64
+_ROWS_AT_ONCE = 64
 _LOUDEST_MEAN = 10
 _TINY = np.float32(1e-30)
 _SHRINKS = (1.0, 0.92, 0.84, 0.76)
@@ -25,43 +25,48 @@ DAMP = [0.01, 0.3, 0.5]
 
 @dataclass(frozen=True)
 class Feedback:
-    """How the rounding error of each row of weights is passed on to the rows after it."""
+    """How the rounding error of each row of weights is passed on to the rows after it in its block."""
 
     order: NDArray[np.intp]
+    """[block, row]"""
     gains: Floats
-    """[groups, row, earlier row], both in `order`."""
+    """[groups x block, row, earlier row], both in `order`."""
     residual: Floats
     """[groups, row]: the variance of each row's input that later rows cannot make up for."""
 
 
-def plan_feedback(centred: Floats, steps: Floats, mean: Floats | None = None) -> Feedback:
+def plan_feedback(centred: Floats, steps: Floats, blocks: NDArray[np.intp], mean: Floats | None = None) -> Feedback:
     """Factors the covariance of a layer's inputs, [groups, position, row], whose quantization steps are `steps`.
 
-    Given their mean, feedback cancels the mean error too.
+    `blocks`, [block, row], lists the rows that exchange errors, with pairs side by side. Given the inputs' mean,
+    feedback cancels the mean error too.
     """
     groups, positions, rows = centred.shape
-    covariance = centred.transpose(0, 2, 1) @ centred
-    variance = np.einsum("gkk->gk", covariance) / np.square(steps)
-    order = _loudest_pairs_first(variance.sum(0))
-    backwards = order[::-1]
+    variance = np.einsum("gpk,gpk->gk", centred, centred) / np.square(steps)
+    typical = variance.mean(1, keepdims=True)
+    # Few samples show correlations that are not there, and a quiet channel must not be trusted to stay quiet.
+    damping = DAMP[0] + DAMP[1] * blocks.shape[1] / positions
+    loading = (damping * (variance + typical) / 2 + positions * 1e-4) * np.square(steps) + _TINY
     if mean is not None:
         # A mean far above the deviation would leave the covariance to float32's rounding.
-        limit = _LOUDEST_MEAN * np.sqrt(variance.mean(1, keepdims=True) / positions) * steps
+        limit = _LOUDEST_MEAN * np.sqrt(typical / positions) * steps
         mean = mean / np.maximum((np.abs(mean) / (limit + _TINY)).max(1, keepdims=True), 1)
-        covariance += positions * mean[:, :, None] * mean[:, None]
-    covariance = covariance.take(backwards, 1).take(backwards, 2)
-    # Few samples show correlations that are not there, and a quiet channel must not be trusted to stay quiet.
-    damping = DAMP[0] + DAMP[1] * rows / positions
-    floor = variance.mean(1, keepdims=True)
-    loading = (damping * ((1 - DAMP[2]) * variance + DAMP[2] * floor) + positions * 1e-4) * np.square(steps)
-    np.einsum("gkk->gk", covariance)[...] += loading[:, backwards] + _TINY
-    # The matrix is symmetric, so its transpose gives LAPACK the column order that it factors in place.
-    upper = cholesky(covariance.transpose(0, 2, 1), lower=True, overwrite_a=True, check_finite=False).transpose(0, 2, 1)
-    diagonal = np.einsum("gkk->gk", upper).copy()
-    upper /= diagonal[:, :, None]
+    order = np.stack([block[_loudest_pairs_first(variance.sum(0)[block])] for block in blocks])
+    gains = np.empty((groups, *order.shape, order.shape[1]), np.float32)
     residual = np.empty((groups, rows), np.float32)
-    residual[:, backwards] = np.square(diagonal) / positions
-    return Feedback(order, upper[:, ::-1, ::-1], residual)
+    for number, backwards in enumerate(order[:, ::-1]):
+        inputs, upper = centred.take(backwards, 2), gains[:, number]
+        np.matmul(inputs.transpose(0, 2, 1), inputs, out=upper)
+        if mean is not None:
+            upper += positions * mean[:, backwards, None] * mean[:, None, backwards]
+        diagonal = np.einsum("gkk->gk", upper)
+        diagonal += loading[:, backwards]
+        for matrix in upper:
+            # The matrix is symmetric, so its transpose gives LAPACK the column order that it factors in place.
+            cholesky(matrix.T, lower=True, overwrite_a=True, check_finite=False)
+        residual[:, backwards] = np.square(diagonal) / positions
+        upper /= diagonal.copy()[:, :, None]
+    return Feedback(order, gains.reshape(-1, *gains.shape[2:])[:, ::-1, ::-1], residual)
 
 
 def _loudest_pairs_first(variance: Floats) -> NDArray[np.intp]:
@@ -114,25 +119,27 @@ def round_with_feedback(ideal: Floats, bound: Bound, feedback: Feedback, factors
 
     `factors`, [groups, row], is what each row of the weight was multiplied by to give `ideal`.
     """
-    errors, factors = ideal.take(feedback.order, 1), factors[:, feedback.order]
+    size = feedback.order.shape[1]
+    errors = ideal.take(feedback.order, 1).reshape(-1, size, ideal.shape[2])
+    factors = factors[:, feedback.order].reshape(-1, size)
     integers = np.empty(ideal.shape, np.int8)
     limit = np.float32(_LIMITS[bound])
-    for start in range(0, ideal.shape[1], _BLOCK):
-        stop = min(start + _BLOCK, ideal.shape[1])
+    for start in range(0, size, _ROWS_AT_ONCE):
+        stop = min(start + _ROWS_AT_ONCE, size)
         gains = feedback.gains[:, start:stop, :stop] * factors[:, start:stop, None]
         gains /= factors[:, None, :stop]
-        block = errors[:, start:stop] + gains[:, :, :start] @ errors[:, :start]
+        rows = errors[:, start:stop] + gains[:, :, :start] @ errors[:, :start]
         for row in range(start, stop):
             at = row - start
-            rounded = block[:, at : at + 1]
+            rounded = rows[:, at : at + 1]
             rounded += gains[:, at : at + 1, start:row] @ errors[:, start:row]
             np.rint(rounded, out=rounded)
             np.minimum(rounded, limit, out=rounded)
             np.maximum(rounded, -limit, out=rounded)
             if bound == "pairs" and row % 2:
-                _fit_beside(rounded, block[:, at - 1 : at])
+                _fit_beside(rounded, rows[:, at - 1 : at])
             errors[:, row : row + 1] -= rounded
-        integers[:, feedback.order[start:stop]] = block
+        integers[:, feedback.order[:, start:stop].reshape(-1)] = rows.reshape(len(ideal), -1, ideal.shape[2])
     return integers
 
 

@@ -56,7 +56,7 @@ def _readers(materials: Materials, family: Family, profiles: dict[int, Profile])
     for index, profile in profiles.items():
         for layer in materials.readers[index]:
             matrices = to_matrices(layer, materials.weight(layer))
-            slots, variance = per_row(layer, family.slots[index]), per_row(layer, profile.variance)
+            slots, variance = per_row(layer, family.slots[index]), per_row(layer, profile.variance[2])
             gains = np.einsum("gkn,gkn->gk", matrices, matrices)
             if (power := float(np.vdot(gains, variance))) > 1e-30:
                 np.add.at(importance, slots, gains / power)

@@ -13,7 +13,7 @@ from calibrant.quantization.encoding import TOP, Encoding
 from calibrant.quantization.fit import Effect, Rounded, Variant
 from calibrant.quantization.layers import bias_of
 from calibrant.quantization.materials import Materials
-from calibrant.quantization.matrices import from_matrices, group_samples, per_row, row_channels, to_matrices
+from calibrant.quantization.matrices import from_matrices, group_samples, per_row, row_blocks, row_channels, to_matrices
 from calibrant.quantization.plan import Layer
 from calibrant.quantization.rounding import (
     Bound,
@@ -27,7 +27,8 @@ from calibrant.quantization.rounding import (
 from calibrant.store.graphs import put_array
 
 CHUNK_ELEMENTS = 1 << 22
-# Past this many inputs to an output, a covariance costs more time and memory than its feedback is worth.
+# A covariance's cost grows with its square, so errors are passed on within blocks of rows.
+FEEDBACK_ROWS = {"conv": 576, "dense": 1536}
 MOST_FEEDBACK_ROWS = 8192
 SMALLEST_STEP = np.float32(1e-24)
 # A quarter of int32, which leaves room for the products and for bias correction.
@@ -99,13 +100,14 @@ def _study(
         variance = np.einsum("gpk,gpk->gk", values, values) / values.shape[1]
         inputs.append(Inputs(mean, variance, errors.mean(1), errors.var(1)))
         samples.append(values)
-    if not materials.options.error_feedback or samples[0].shape[2] > MOST_FEEDBACK_ROWS:
+    blocks = row_blocks(layers[0], FEEDBACK_ROWS[layers[0].kind])
+    if not materials.options.error_feedback or blocks.shape[1] > MOST_FEEDBACK_ROWS:
         return inputs, None
     deviation = np.sqrt(inputs[0].variance)
     typical = np.broadcast_to(deviation.mean(1, keepdims=True) / 32 + 1e-12, deviation.shape)
     steps = typical if encodings[0] is None else per_row(layers[0], encodings[0].steps)
     pooled = samples[0] if len(samples) == 1 else np.concatenate(samples, 1)
-    return inputs, plan_feedback(pooled, steps, None if centred else inputs[0].mean)
+    return inputs, plan_feedback(pooled, steps, blocks, None if centred else inputs[0].mean)
 
 
 def _rounding_errors(layer: Layer, encoding: Encoding, values: Floats) -> Floats:
