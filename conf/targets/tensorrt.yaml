@@ -9,5 +9,5 @@ integer_chains: false
 skip_factors: false
 rungs: [static, weights]
 # Its shapes would depend on the data.
-skips_passes: [skip-padding]
+skips_passes: [skip-padding, skip-padded-outputs]
 note: This model was not run on TensorRT. Its accuracy was measured in ONNX Runtime, and its speed there says nothing about a GPU.
