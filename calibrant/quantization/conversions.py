@@ -10,6 +10,8 @@ from calibrant.quantization.cursor import Cursor
 from calibrant.quantization.encoding import MIDDLE, TOP, Encoding
 from calibrant.quantization.plan import Clamp, Variable
 
+AXES_AS_INPUT = 18
+
 
 def by_channel(variable: Variable, figures: NDArray[Any]) -> NDArray[Any]:
     """Shaped to broadcast over the variable."""
@@ -21,7 +23,7 @@ def by_channel(variable: Variable, figures: NDArray[Any]) -> NDArray[Any]:
 def grid_of(encoding: Encoding, *, signed: bool = False) -> tuple[np.float32, np.integer[Any]]:
     """The scale and zero point as operands. The zero point is always written: it gives the integers' type."""
     zero_point = np.int8(encoding.zero_point - MIDDLE) if signed else np.uint8(encoding.zero_point)
-    return np.float32(encoding.scale), zero_point
+    return np.float32(1 / (TOP - encoding.zero_point) if encoding.sides else encoding.scale), zero_point
 
 
 def normalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Encoding) -> ir.Value:
@@ -29,6 +31,19 @@ def normalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Enco
     if encoding.has_shifts:
         value = write("Sub", value, by_channel(variable, encoding.shifts))
     return write("Mul", value, by_channel(variable, 1 / encoding.factors)) if encoding.has_factors else value
+
+
+def token_peaks(write: Cursor, value: ir.Value, encoding: Encoding, opset: int) -> ir.Value:
+    """For a dynamic encoding, the value that the top integer stands for in each token."""
+
+    def reduce(op: str) -> ir.Value:
+        return write(op, value, [-1]) if opset >= AXES_AS_INPUT else write(op, value, axes=[-1])
+
+    above = TOP - encoding.zero_point
+    peaks = write("Max", reduce("ReduceMax"), max(encoding.scale * above, 1e-30))
+    if encoding.sides == 2:
+        peaks = write("Max", peaks, write("Mul", reduce("ReduceMin"), -above / encoding.zero_point))
+    return peaks
 
 
 def denormalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Encoding) -> ir.Value:

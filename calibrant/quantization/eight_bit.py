@@ -10,7 +10,7 @@ import onnx_ir as ir
 from calibrant.graph.agnostic import marked_ports
 from calibrant.graph.edit import Editor
 from calibrant.graph.scopes import bodies, is_op, values_by_name, walk
-from calibrant.quantization.conversions import clamp_integers, denormalize, dequantize, grid_of, normalize
+from calibrant.quantization.conversions import clamp_integers, denormalize, dequantize, grid_of, normalize, token_peaks
 from calibrant.quantization.cursor import Cursor, reroute
 from calibrant.quantization.encoding import Encoding
 from calibrant.quantization.families import RESCALING
@@ -29,7 +29,7 @@ class EightBit:
         self._integers: dict[int, ir.Value] = {}
         self._normalized: dict[int, ir.Value] = {}
         self._scales: dict[int, ir.Value] = {}
-        self._dynamic: dict[int, ir.Node] = {}
+        self._peaks: dict[int, ir.Value] = {}
         self._simulated: dict[int, ir.Value] = {}
 
     def note_folded(self, index: int, sink: Sink) -> Encoding:
@@ -49,6 +49,12 @@ class EightBit:
     def integers(self, index: int, value: ir.Value | None) -> ir.Value:
         if index not in self._integers:
             normalized = self._normalize(index, value)
+            if self._encodings[index].sides:
+                write = self._after(normalized)
+                self._peaks[index] = token_peaks(
+                    write, normalized, self._encodings[index], self._editor.model.opset_imports[""]
+                )
+                normalized = write("Div", normalized, self._peaks[index])
             self._integers[index] = self._after(normalized)("QuantizeLinear", normalized, *self.grid(index))
         return self._integers[index]
 
@@ -59,12 +65,9 @@ class EightBit:
             self._scales[index] = write("DequantizeLinear", np.uint8(1), self.grid(index)[0], np.uint8(0))
         return self._scales[index]
 
-    def dynamic(self, index: int, value: ir.Value | None) -> ir.Node:
-        """Its outputs are the integers, and a scale and zero point for this one run."""
-        if index not in self._dynamic:
-            normalized = self._normalize(index, value)
-            self._dynamic[index] = self._after(normalized).node("DynamicQuantizeLinear", normalized, outputs=3)
-        return self._dynamic[index]
+    def peaks(self, index: int) -> ir.Value | None:
+        """What each token was divided by, if the encoding is dynamic."""
+        return self._peaks.get(index)
 
     def simulated(self, index: int, value: ir.Value | None) -> ir.Value:
         """Through QuantizeLinear and DequantizeLinear, and still without shifts and factors."""

@@ -50,7 +50,10 @@ class _Emitter:
         self.editor, self.values = Editor(model), values_by_name(model)
         self.nodes = {node.name: node for node in walk(model.graph)}
         self.region = integer_region(plan, rungs, fitted.encodings, chains=target.integer_chains)
-        self.eight_bit = EightBit(self.editor, plan, fitted.encodings, signed=target.symmetric)
+        dynamic = {
+            layer.source: fitted.dynamic[layer.source] for layer in plan.layers if rungs[layer.name] == "dynamic"
+        }
+        self.eight_bit = EightBit(self.editor, plan, fitted.encodings | dynamic, signed=target.symmetric)
         self.weights = {
             name: HeldWeight(
                 store, self.editor, target, users[0], fitted.weights[name, variant_for(fitted, users, rungs)]
@@ -89,7 +92,7 @@ class _Emitter:
         outputs = {layer.output: layer for layer in self.plan.layers if layer.reads is not None}
         sinks = {
             index: find_sink(self.values[variable.value], variable, readers, outputs)
-            for index in sorted({layer.reads or 0 for layer in integer} - self.region.native)
+            for index in sorted({layer.source for layer in integer} - self.region.native)
             for variable in [self.plan.variables[index]]
         }
         for index, sink in sinks.items():
@@ -137,7 +140,7 @@ class _Emitter:
         elif layer.kind == "stored":
             node.replace_input_with(layer.slot, self.weights[layer.weight].floats)
         elif rung in INTEGER_RUNGS:
-            self._write_integer(self._site(layer), self.weights[layer.weight], layer.reads or 0)
+            self._write_integer(self._site(layer), self.weights[layer.weight], layer.source)
         else:
             site = self._site(layer)
             weight = self.values[layer.weight] if rung == "float" else self.weights[layer.weight].floats
@@ -160,11 +163,11 @@ class _Emitter:
         if self.target.spelling == "qdq":
             site.node.replace_input_with(0, eight_bit.simulated(index, source))
             float_operator(site, weight.dequantized(site.write, weight.rounded.steps * site.gain))
-        elif self.rungs[site.layer.name] == "dynamic":
-            integer_matmul(site, weight, *eight_bit.dynamic(index, source).outputs)
         elif site.layer.writes is None:
             integers = eight_bit.integers(index, source)
-            integer_matmul(site, weight, integers, eight_bit.scale(index), eight_bit.grid(index)[1])
+            integer_matmul(
+                site, weight, integers, eight_bit.scale(index), eight_bit.grid(index)[1], eight_bit.peaks(index)
+            )
         else:
             operands = eight_bit.integers(index, source), *eight_bit.grid(index)
             integer_conv(site, weight, operands, eight_bit.grid(site.layer.writes))

@@ -1,12 +1,12 @@
 """How a variable is held in 8 bits, and the scale table that stores this."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from calibrant.quantization.plan import Plan
+from calibrant.quantization.plan import Plan, Rung
 from calibrant.quantization.rounding import Floats
 from calibrant.store.documents import get_table, put_table
 from calibrant.store.store import Ref, Store
@@ -23,6 +23,11 @@ class Encoding:
     zero_point: int
     factors: Floats
     shifts: Floats
+    sides: int = 0
+    """For a dynamic encoding, 1 if a token's highest value sets its scale, and 2 if its lowest does too.
+
+    `scale` is then the least that a token gets.
+    """
 
     @property
     def steps(self) -> Floats:
@@ -41,6 +46,22 @@ class Encoding:
     def has_shifts(self) -> bool:
         return bool(self.shifts.any())
 
+    def errors(self, values: Floats, spread: Callable[[Floats], Floats] = np.asarray) -> Floats:
+        """The values less what they are held as. `spread` shapes a figure for each channel like the values."""
+        steps = spread(self.steps)
+        ideal = (values - spread(self.shifts)) / steps
+        if self.sides:
+            growth = np.maximum(ideal.max(-1, keepdims=True) / (TOP - self.zero_point), 1)
+            if self.sides == 2:
+                growth = np.maximum(growth, ideal.min(-1, keepdims=True) / -self.zero_point)
+            ideal, steps = ideal / growth, steps * growth
+        ideal -= np.clip(np.rint(ideal), -self.zero_point, TOP - self.zero_point)
+        ideal *= steps
+        return ideal
+
+
+Encodings = dict[Rung, dict[int, Encoding]]
+"""The `static` and `dynamic` ones, by variable."""
 
 SCHEMA = pa.schema(
     {
@@ -48,6 +69,7 @@ SCHEMA = pa.schema(
         "variable": pa.string(),
         "scale": pa.float32(),
         "zero_point": pa.uint8(),
+        "sides": pa.uint8(),
         "clip_low": pa.float32(),
         "clip_high": pa.float32(),
         "factors": pa.list_(pa.float32()),
@@ -73,7 +95,11 @@ def put_encodings(store: Store, plan: Plan, encodings: Mapping[int, Encoding]) -
 def get_encodings(store: Store, ref: Ref) -> dict[int, Encoding]:
     return {
         row["index"]: Encoding(
-            row["scale"], row["zero_point"], np.array(row["factors"], np.float32), np.array(row["shifts"], np.float32)
+            row["scale"], row["zero_point"], _floats(row["factors"]), _floats(row["shifts"]), row["sides"]
         )
         for row in get_table(store, ref).to_pylist()
     }
+
+
+def _floats(cell: list[float]) -> Floats:
+    return np.array(cell, np.float32)

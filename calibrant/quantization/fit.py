@@ -2,24 +2,23 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from calibrant.quantization.encoding import Encoding, get_encodings
-from calibrant.quantization.plan import Rung
+from calibrant.quantization.encoding import Encoding, Encodings, get_encodings, put_encodings
+from calibrant.quantization.plan import Plan, Rung
 from calibrant.quantization.rounding import Floats
 from calibrant.store.documents import Document, get_table, put_table
 from calibrant.store.store import Ref, Store
-
-Variant = Literal["kernel", "storage"]
-"""A `kernel` weight has its input's factors and cannot saturate. One for `storage` is only read as float."""
 
 
 class Fit(Document):
     scales: Ref
     """Parquet, one row for each observed variable: see `encoding.SCHEMA`."""
+    dynamic_scales: Ref
+    """The same, for the inputs of dense layers with a scale for each token."""
     weights: Ref
     """Parquet of `Rounded`."""
     effects: Ref
@@ -33,7 +32,8 @@ class Rounded:
     """weight = integers * steps / factors, with a step for each output channel and a factor for each input channel."""
 
     weight: str
-    variant: Variant
+    variant: Rung
+    """The rung that it was rounded for. For an integer rung it has its input's factors, and cannot saturate."""
     integers: Ref
     """INT8, in the source's layout."""
     steps: Floats
@@ -46,7 +46,7 @@ class Effect:
     """What rounding does to one dense or Conv layer."""
 
     layer: str
-    variant: Variant
+    variant: Rung
     weight_bias: Floats
     shift_bias: Floats
     input_bias: Floats
@@ -56,7 +56,7 @@ class Effect:
     """Predicted, as shares of the output's variance."""
 
     def bias(self, rung: Rung) -> Floats:
-        return self.weight_bias + (rung != "weights") * self.shift_bias + (rung == "static") * self.input_bias
+        return self.weight_bias + (rung != "weights") * self.shift_bias + (rung == self.variant) * self.input_bias
 
 
 @dataclass(frozen=True)
@@ -64,22 +64,25 @@ class Fitted:
     """A fit, read into memory."""
 
     encodings: dict[int, Encoding]
-    weights: dict[tuple[str, Variant], Rounded]
-    effects: dict[tuple[str, Variant], Effect]
+    dynamic: dict[int, Encoding]
+    weights: dict[tuple[str, Rung], Rounded]
+    effects: dict[tuple[str, Rung], Effect]
 
     @classmethod
     def get(cls, store: Store, ref: Ref) -> "Fitted":
         fit = Fit.get(store, ref)
         return cls(
             get_encodings(store, fit.scales),
+            get_encodings(store, fit.dynamic_scales),
             {(row["weight"], row["variant"]): Rounded(**row) for row in _rows(store, fit.weights)},
             {(row["layer"], row["variant"]): Effect(**row) for row in _rows(store, fit.effects)},
         )
 
 
-def put_fit(store: Store, scales: Ref, weights: list[Rounded], effects: list[Effect]) -> Ref:
+def put_fit(store: Store, plan: Plan, encodings: Encodings, weights: list[Rounded], effects: list[Effect]) -> Ref:
     return Fit(
-        scales=scales,
+        scales=put_encodings(store, plan, encodings["static"]),
+        dynamic_scales=put_encodings(store, plan, encodings["dynamic"]),
         weights=_put_rows(store, Rounded, weights),
         effects=_put_rows(store, Effect, effects),
         integers=tuple(dict.fromkeys(each.integers for each in weights)),

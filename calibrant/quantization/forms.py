@@ -66,14 +66,19 @@ def float_operator(site: Site, weight: ir.Value) -> None:
         tag(set_bias(site.editor, layer, node, site.write.constant(site.bias, "bias")), layer.name)
 
 
-def integer_matmul(site: Site, weight: HeldWeight, integers: ir.Value, scale: ir.Value, zero_point: Operand) -> None:
+def integer_matmul(
+    site: Site, weight: HeldWeight, integers: ir.Value, scale: ir.Value, zero_point: Operand, peaks: ir.Value | None
+) -> None:
     """MatMulInteger -> Cast -> Mul(scale x steps) -> Add, which ONNX Runtime runs as one kernel."""
     write = site.write
     steps = weight.rounded.steps * site.gain * np.float32(site.node.attributes.get_float("alpha", 1.0))
     values = [write("MatMulInteger", integers, site.turned(weight.integers), zero_point, np.int8(0))]
     values.append(write("Cast", values[-1], to=int(ir.DataType.FLOAT)))
     values.append(write("Mul", values[-1], write("Mul", scale, steps)))
-    values.append(write("Add", values[-1], site.bias))
+    if peaks is not None:
+        values.append(write("Mul", values[-1], peaks))
+    if peaks is None or site.bias.any():
+        values.append(write("Add", values[-1], site.bias))
     for value in values:
         tag(value.producer(), site.layer.name)
     site.editor.take_over(bias_node(site.layer, site.node).outputs[0], values[-1])

@@ -9,18 +9,19 @@ import onnx_ir as ir
 
 from calibrant.graph.edit import Editor
 from calibrant.quantization.cursor import Cursor
-from calibrant.quantization.fit import Fitted, Rounded, Variant
+from calibrant.quantization.fit import Fitted, Rounded
 from calibrant.quantization.matrices import along_inputs, along_outputs
-from calibrant.quantization.plan import INTEGER_RUNGS, Layer, Rung
+from calibrant.quantization.plan import LADDER, Layer, Rung
 from calibrant.quantization.rounding import Floats
 from calibrant.store.graphs import stored_tensor
 from calibrant.store.store import Store
 from calibrant.targets.table import Target
 
 
-def variant_for(fitted: Fitted, users: list[Layer], rungs: Mapping[str, Rung]) -> Variant:
-    has_kernel = any(rungs[layer.name] in INTEGER_RUNGS for layer in users)
-    return "kernel" if has_kernel or (users[0].weight, "storage") not in fitted.weights else "storage"
+def variant_for(fitted: Fitted, users: list[Layer], rungs: Mapping[str, Rung]) -> Rung:
+    """The one version of a weight that is stored: that for its lowest user, or else any."""
+    fitting = [rung for rung in LADDER if (users[0].weight, rung) in fitted.weights]
+    return next((rung for rung in fitting if any(rungs[layer.name] == rung for layer in users)), fitting[-1])
 
 
 def multipliers(owner: Layer, rounded: Rounded) -> list[Floats]:

@@ -4,11 +4,11 @@ from collections import defaultdict
 
 from calibrant.calibrate.sampling import Sample
 from calibrant.calibrate.statistics import Statistics, get_ranges, read_sample
-from calibrant.config.quantization import FitOptions
+from calibrant.config.quantization import FitOptions, Precision
 from calibrant.graph.constants import constant_of
 from calibrant.graph.scopes import values_by_name, walk
 from calibrant.quantization.matrices import is_depthwise
-from calibrant.quantization.plan import Clamp, Layer, Plan
+from calibrant.quantization.plan import Clamp, Layer, Plan, Rung
 from calibrant.quantization.rounding import Bound, Floats
 from calibrant.store.graphs import get_graph
 from calibrant.store.store import Ref, Store
@@ -16,8 +16,18 @@ from calibrant.targets.table import Target
 
 
 class Materials:
-    def __init__(self, store: Store, graph: Ref, plan: Ref, statistics: Ref, target: Target, options: FitOptions):
+    def __init__(
+        self,
+        store: Store,
+        graph: Ref,
+        plan: Ref,
+        statistics: Ref,
+        target: Target,
+        precision: Precision,
+        options: FitOptions,
+    ):
         self.store, self.target, self.options = store, target, options
+        self.rungs: tuple[Rung, ...] = target.rungs if precision == "auto" else (precision,)
         self.plan, self.statistics = Plan.get(store, plan), Statistics.get(store, statistics)
         self.ranges = get_ranges(store, self.statistics.ranges)
         model = get_graph(store, graph)

@@ -7,6 +7,7 @@ from typing import Literal
 from calibrant.store.documents import Document, Record
 
 Rung = Literal["static", "dynamic", "weights", "float"]
+LADDER: tuple[Rung, ...] = ("static", "dynamic", "weights", "float")
 INTEGER_RUNGS = ("static", "dynamic")
 
 
@@ -64,6 +65,12 @@ class Layer(Record):
     excluded: bool = False
     limit: str = ""
     """Why the layer has no integer kernel."""
+
+    @property
+    def source(self) -> int:
+        """`reads`, of a layer that has a kernel."""
+        assert self.reads is not None
+        return self.reads
 
 
 class Variable(Record):

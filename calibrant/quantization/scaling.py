@@ -7,7 +7,8 @@ import numpy as np
 
 from calibrant.calibrate.profile import Profile, joined, profile_of
 from calibrant.calibrate.ranges import classic_range
-from calibrant.quantization.encoding import MIDDLE, TOP, Encoding
+from calibrant.quantization.dynamic import dynamic_encoding
+from calibrant.quantization.encoding import MIDDLE, TOP, Encoding, Encodings
 from calibrant.quantization.equalization import Equalizer, Member, Reader, Solution
 from calibrant.quantization.families import Family
 from calibrant.quantization.materials import Materials
@@ -22,7 +23,7 @@ WORTH_SHIFTS = 0.2
 LEAST_IMPORTANCE = 0.02
 
 
-def encode_family(materials: Materials, family: Family) -> dict[int, Encoding]:
+def encode_family(materials: Materials, family: Family) -> Encodings:
     """Variables that the data never reached get no encoding."""
     plan, options = materials.plan, materials.options
     profiles = {
@@ -37,7 +38,8 @@ def encode_family(materials: Materials, family: Family) -> dict[int, Encoding]:
         Member(joined([profiles[index] for index in group]), np.concatenate([family.slots[index] for index in group]))
         for group in scales
     ]
-    solution = _best_solution(materials, family, members, *_readers(materials, family, profiles))
+    readers, importance = _readers(materials, family, profiles)
+    solution = _best_solution(materials, family, members, readers, importance)
     factors = solution.factors / np.float32(np.median(solution.factors))
     encodings = {}
     for group, span in zip(scales, solution.spans, strict=True):
@@ -47,7 +49,16 @@ def encode_family(materials: Materials, family: Family) -> dict[int, Encoding]:
             low, high = _classic_range(materials, drafts, profiles)
         scale, zero_point = _grid(low, high, materials.target.symmetric)
         encodings |= {index: replace(draft, scale=scale, zero_point=zero_point) for index, draft in drafts.items()}
-    return _within_clamps(materials, family, encodings)
+    # Variables that share a weight keep the factors that they have in common.
+    free = readers if len(family.slots) == 1 else []
+    dynamic = {
+        index: dynamic_encoding(
+            static, plan.variables[index], materials.sample(index).values, profiles[index], free, importance
+        )
+        for index, static in encodings.items()
+        if "dynamic" in materials.rungs and plan.variables[index].axis == -1
+    }
+    return {"static": _within_clamps(materials, family, encodings), "dynamic": dynamic}
 
 
 def _readers(materials: Materials, family: Family, profiles: dict[int, Profile]) -> tuple[list[Reader], Floats]:

@@ -7,67 +7,52 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from calibrant.calibrate.statistics import read_sample
-from calibrant.config.quantization import Precision
-from calibrant.quantization.encoding import TOP, Encoding
-from calibrant.quantization.fit import Effect, Rounded, Variant
+from calibrant.quantization.encoding import Encoding, Encodings
+from calibrant.quantization.fit import Effect, Rounded
+from calibrant.quantization.inputs import Inputs, study_inputs
 from calibrant.quantization.layers import bias_of
 from calibrant.quantization.materials import Materials
-from calibrant.quantization.matrices import from_matrices, group_samples, per_row, row_blocks, row_channels, to_matrices
-from calibrant.quantization.plan import Layer
+from calibrant.quantization.matrices import from_matrices, per_row, row_channels, to_matrices
+from calibrant.quantization.plan import Layer, Rung
 from calibrant.quantization.rounding import (
     Bound,
     Feedback,
     Floats,
     choose_steps,
-    plan_feedback,
     round_nearest,
     round_with_feedback,
 )
 from calibrant.store.graphs import put_array
 
 CHUNK_ELEMENTS = 1 << 22
-# A covariance's cost grows with its square, so errors are passed on within blocks of rows.
-FEEDBACK_ROWS = {"conv": 576, "dense": 1536}
-MOST_FEEDBACK_ROWS = 8192
 SMALLEST_STEP = np.float32(1e-24)
 # A quarter of int32, which leaves room for the products and for bias correction.
 LARGEST_INTEGER_BIAS = 2.0**29
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """What a layer multiplies by each row of its matrices: all [groups, row]."""
-
-    mean: Floats
-    variance: Floats
-    rounding_mean: Floats
-    rounding_variance: Floats
-    """Of the error that the input's static encoding makes."""
-
-
 def fit_weights(
-    materials: Materials, encodings: Mapping[int, Encoding], precision: Precision, batch: list[list[Layer]]
+    materials: Materials, encodings: Encodings, batch: list[list[Layer]]
 ) -> tuple[list[Rounded], list[Effect]]:
     """`batch` has the users of each weight. Several weights come together only if they have one and the same input."""
     observed = [layer for layer in batch[0] if layer.reads in materials.statistics.variables]
     if not observed:
         return [_round_blindly(materials, layers[0]) for layers in batch], []
-    encoded = [encodings.get(layer.reads if layer.reads is not None else -1) for layer in observed]
-    inputs, feedback = _study(materials, observed, encoded, all(layer.has_bias for each in batch for layer in each))
+    has_bias = all(layer.has_bias for layers in batch for layer in layers)
+    inputs, feedback = study_inputs(materials, observed, encodings, has_bias=has_bias)
+    variance = np.mean([each.variance for each in inputs], 0) if feedback is None else feedback.residual
     weights, effects = [], []
     for layers in batch:
         users = observed if len(batch) == 1 else layers
         matrices = to_matrices(users[0], materials.weight(users[0]))
-        for variant, factors, floor in _variants(materials, encodings, precision, users, matrices, inputs[0]):
-            bound: Bound = materials.bound(users[0]) if variant == "kernel" else "8-bit"
+        for variant, factors, floor in _variants(materials, encodings, users, matrices, inputs[0]):
+            bound: Bound = "8-bit" if variant == "weights" else materials.bound(users[0])
             rows = per_row(users[0], factors)
-            variance = np.mean([each.variance for each in inputs], 0) if feedback is None else feedback.residual
             integers, steps = _round(matrices, rows, bound, floor, variance, feedback)
             stored = put_array(materials.store, from_matrices(users[0], integers))
             kept = factors if (factors != 1).any() else factors[:0]
             weights.append(Rounded(users[0].weight, variant, stored, steps.reshape(-1), kept))
-            for layer, encoding, seen in zip(users, encoded, inputs, strict=True):
+            for layer, seen in zip(users, inputs, strict=True):
+                encoding = encodings.get(variant, {}).get(layer.source)
                 restored = _Restored(matrices, integers, steps, rows)
                 effects.append(_effect(materials, layer, variant, encoding, seen, variance, restored))
     return weights, effects
@@ -82,63 +67,25 @@ def _round_blindly(materials: Materials, layer: Layer) -> Rounded:
         steps[part] = np.maximum(np.abs(channels).max(1) / 127, SMALLEST_STEP)
         integers[part] = round_nearest(channels / steps[part, None], "8-bit").reshape(integers[part].shape)
     stored = put_array(materials.store, np.moveaxis(integers, 0, layer.axis))
-    return Rounded(layer.weight, "storage", stored, steps, steps[:0])
-
-
-def _study(
-    materials: Materials, layers: list[Layer], encodings: list[Encoding | None], centred: bool
-) -> tuple[list[Inputs], Feedback | None]:
-    """Without a bias to take the mean error, feedback must cancel that too."""
-    inputs, samples = [], []
-    for layer, encoding in zip(layers, encodings, strict=True):
-        streams = materials.statistics
-        stream = streams.patches.get(layer.name) or streams.variables[layer.reads or 0]
-        values = group_samples(layer, read_sample(materials.store, stream).values)
-        errors = np.zeros_like(values[:, :1]) if encoding is None else _rounding_errors(layer, encoding, values)
-        mean = values.mean(1)
-        values -= mean[:, None]
-        variance = np.einsum("gpk,gpk->gk", values, values) / values.shape[1]
-        inputs.append(Inputs(mean, variance, errors.mean(1), errors.var(1)))
-        samples.append(values)
-    blocks = row_blocks(layers[0], FEEDBACK_ROWS[layers[0].kind])
-    if not materials.options.error_feedback or blocks.shape[1] > MOST_FEEDBACK_ROWS:
-        return inputs, None
-    deviation = np.sqrt(inputs[0].variance)
-    typical = np.broadcast_to(deviation.mean(1, keepdims=True) / 32 + 1e-12, deviation.shape)
-    steps = typical if encodings[0] is None else per_row(layers[0], encodings[0].steps)
-    pooled = samples[0] if len(samples) == 1 else np.concatenate(samples, 1)
-    return inputs, plan_feedback(pooled, steps, blocks, None if centred else inputs[0].mean)
-
-
-def _rounding_errors(layer: Layer, encoding: Encoding, values: Floats) -> Floats:
-    steps, shifts = (per_row(layer, each)[:, None] for each in (encoding.steps, encoding.shifts))
-    ideal = (values[:, :: values.shape[1] // 1024 | 1] - shifts) / steps
-    ideal -= np.clip(np.rint(ideal), -encoding.zero_point, TOP - encoding.zero_point)
-    ideal *= steps
-    return ideal
+    return Rounded(layer.weight, "weights", stored, steps, steps[:0])
 
 
 def _variants(
-    materials: Materials,
-    encodings: Mapping[int, Encoding],
-    precision: Precision,
-    users: list[Layer],
-    matrices: Floats,
-    inputs: Inputs,
-) -> Iterator[tuple[Variant, Floats, Floats]]:
+    materials: Materials, encodings: Encodings, users: list[Layer], matrices: Floats, inputs: Inputs
+) -> Iterator[tuple[Rung, Floats, Floats]]:
     """Each version of the weight that may be needed, with its factors and the least step of each output."""
     layer, least = users[0], np.full((len(matrices), 1, matrices.shape[2]), SMALLEST_STEP)
-    has_kernel = precision != "weights" and (precision != "dynamic" or layer.kind == "dense")
-    if has_kernel:
-        floors = [_bias_floor(materials, encodings, each, matrices) for each in users if each.kind == "conv"]
-        yield "kernel", encodings[layer.reads or 0].factors, np.max([least, *floors], 0)
-    if precision == "auto" or not has_kernel:
-        yield "storage", _storage_factors(materials, layer, matrices, inputs), least
+    kernels = [rung for rung in materials.rungs if layer.source in encodings.get(rung, {})]
+    for rung in kernels:
+        floors = [_bias_floor(materials, encodings[rung], each, matrices) for each in users if each.kind == "conv"]
+        yield rung, encodings[rung][layer.source].factors, np.max([least, *floors], 0)
+    if "weights" in materials.rungs or not kernels:
+        yield "weights", _storage_factors(materials, layer, matrices, inputs), least
 
 
 def _bias_floor(materials: Materials, encodings: Mapping[int, Encoding], layer: Layer, matrices: Floats) -> Floats:
     """An integer Conv's bias is int32, in units of the input's scale times the weight's step."""
-    source = encodings[layer.reads or 0]
+    source = encodings[layer.source]
     bias = np.abs(bias_of(materials.nodes[layer.node], layer.shape[0])[0])
     if layer.writes in encodings:
         bias += np.abs(encodings[layer.writes].shifts)
@@ -193,14 +140,17 @@ class _Restored:
 def _effect(
     materials: Materials,
     layer: Layer,
-    variant: Variant,
+    variant: Rung,
     encoding: Encoding | None,
     inputs: Inputs,
     uncancelled: Floats,
     weight: _Restored,
 ) -> Effect:
-    shifts = np.zeros_like(inputs.mean) if encoding is None else per_row(layer, encoding.shifts)
-    mean, shift, rounding = weight.times(np.stack([inputs.mean, shifts, inputs.rounding_mean], 1)).swapaxes(0, 1)
+    zeros = np.zeros_like(inputs.mean)
+    shifts = zeros if encoding is None else per_row(layer, encoding.shifts)
+    mean, shift, rounding = weight.times(
+        np.stack([inputs.mean, shifts, inputs.error_means.get(variant, zeros)], 1)
+    ).swapaxes(0, 1)
     gain = np.float32(materials.nodes[layer.node].attributes.get_float("alpha", 1.0))
     correcting = gain * materials.options.bias_correction
     gains = np.einsum("gkn,gkn->gk", weight.source, weight.source)
@@ -213,7 +163,7 @@ def _effect(
         shift_bias=gain * shift.reshape(-1),
         input_bias=correcting * rounding.reshape(-1),
         weight_noise=float(weight_noise) / power,
-        input_noise=float(np.vdot(gains, inputs.rounding_variance)) / power,
+        input_noise=float(np.vdot(gains, inputs.error_variances.get(variant, zeros))) / power,
     )
 
 

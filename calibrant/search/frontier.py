@@ -18,8 +18,6 @@ Rungs = dict[str, Rung]
 # Moves are ranked afresh this often, as neighbours in an integer chain change each other's worth.
 MOST_RANKINGS = 24
 RANKING_BUDGET = 1_000_000
-# Dynamic scales must beat static ones by more than the measurement's own scatter.
-DYNAMIC_GAIN = 0.7
 
 
 @dataclass(frozen=True)
@@ -44,10 +42,10 @@ class Predictor:
 
     def point(self, rungs: Rungs) -> Point:
         region = integer_region(self._plan, rungs, self._fitted.encodings, chains=self._target.integer_chains)
-        dynamic = {layer.reads or 0 for layer in self._plan.layers if rungs[layer.name] == "dynamic"}
+        dynamic = {layer.source for layer in self._plan.layers if rungs[layer.name] == "dynamic"}
         felt = self._sensitivity
         noise = sum(felt.static[index] for index in region.rounded)
-        noise += sum(felt.dynamic.get(index, felt.static[index]) for index in dynamic)
+        noise += sum(felt.dynamic[index] for index in dynamic)
         noise += sum(self._weight_noise(name, rungs) for name in self._users)
         return Point(rungs, noise, self._costs.total(rungs, region, dynamic))
 
@@ -70,8 +68,11 @@ class Predictor:
         while moves:
             moves.sort(key=lambda move: -_worth(point, self.point(point.rungs | move)))
             for move in moves[:at_once]:
-                if all(point.rungs[name] in INTEGER_RUNGS for name in move):
-                    point = self.point(point.rungs | move)
+                after = self.point(point.rungs | move)
+                if all(point.rungs[name] in INTEGER_RUNGS for name in move) and (
+                    lower in move.values() or after.noise < point.noise
+                ):
+                    point = after
                     yield point
             moves = moves[at_once:]
 
@@ -106,10 +107,17 @@ class Predictor:
             if top[layer.name] in INTEGER_RUNGS:
                 units[layer.name if layer.kind == "conv" else layer.reads].append(layer.name)
         moves: list[Rungs] = [dict.fromkeys(names, lower) for names in units.values()]
-        if lower == "weights" and "dynamic" in self._target.rungs:
-            felt = self._sensitivity
-            better = (index for index, noise in felt.dynamic.items() if noise < DYNAMIC_GAIN * felt.static[index])
-            moves += [dict.fromkeys(units[index], "dynamic") for index in better]
+        if lower == "weights":
+            # A shared weight is stored for one rung alone.
+            shared = {
+                layer.reads
+                for users in self._users.values()
+                for layer in users
+                if sum(each.reads is not None for each in users) > 1
+            }
+            moves += [
+                dict.fromkeys(units[index], "dynamic") for index in self._sensitivity.dynamic if index not in shared
+            ]
         return moves
 
 

@@ -32,7 +32,6 @@ class GatedGraph:
         model = get_graph(store, graph)
         self._store, self._fitted, self._users, self._editor = store, fitted, plan.users(), Editor(model)
         self._idle: dict[str, NDArray[Any]] = {}
-        self._dynamic = self._add_input(np.array(False))
         self._switches = {index: self._add_input(np.array(False)) for index in fitted.encodings}
         self._biases: dict[Layer, str] = {}
         nodes = {node.name: node for node in walk(model.graph)}
@@ -57,16 +56,16 @@ class GatedGraph:
         options.enable_mem_pattern = False
         self._run = session_run(open_graph(store, model, options))
 
-    def rounding(self, variables: Collection[int], weights: Collection[Rounded], *, dynamic: bool = False) -> Run:
+    def rounding(self, variables: Collection[int], weights: Collection[Rounded]) -> Run:
         """The model with these variables and weights rounded, and its biases corrected for that."""
-        switches = [self._switches[index] for index in variables] + [self._dynamic] * dynamic
+        switches = [self._switches[index] for index in variables]
         settings = self._idle | {switch.name or "": np.array(True) for switch in switches}
         settings |= {each.weight: restore(self._store, self._users[each.weight][0], each) for each in weights}
         variants, effects = {each.weight: each.variant for each in weights}, self._fitted.effects
         for layer, bias in self._biases.items():
             if layer.weight in variants and (effect := effects.get((layer.name, variants[layer.weight]))):
                 settings[bias] = settings[bias] + effect.weight_bias
-            if layer.reads in variables and not dynamic and (effect := effects.get((layer.name, "kernel"))):
+            if layer.reads in variables and (effect := effects.get((layer.name, "static"))):
                 settings[bias] = settings[bias] + effect.input_bias
         return lambda feeds: self._run(feeds | settings)
 
@@ -93,15 +92,7 @@ class GatedGraph:
             body.outputs.append(end.outputs[0])
         end = branches["then_branch"][0]
         write = Cursor(self._editor, "rounded", before=end)
-        normalized = normalize(write, value, variable, encoding)
-        found = write.node("DynamicQuantizeLinear", normalized, outputs=3).outputs[1:]
-        # Where has no kernel for uint8.
-        zero_point = write("Cast", found[1], to=int(ir.DataType.FLOAT))
-        scale, zero_point = (
-            write("Where", self._dynamic, dynamic, np.float32(static))
-            for dynamic, static in zip((found[0], zero_point), grid_of(encoding), strict=True)
-        )
-        grid = scale, write("Cast", zero_point, to=int(ir.DataType.UINT8))
+        normalized, grid = normalize(write, value, variable, encoding), grid_of(encoding)
         rounded = write("DequantizeLinear", write("QuantizeLinear", normalized, *grid), *grid)
         end.replace_input_with(0, denormalize(write, rounded, variable, encoding))
         return Cursor.following(self._editor, value)("If", switch, **branches)

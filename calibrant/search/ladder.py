@@ -21,7 +21,7 @@ def obstacle(layer: Layer, fitted: Fitted, wanted: Rung) -> str:
         return layer.limit
     if wanted == "dynamic" and layer.kind == "conv":
         return "a Conv with dynamic scales is slower than one in float"
-    if (layer.name, "kernel") not in fitted.effects:
+    if (layer.name, wanted) not in fitted.effects:
         return UNREACHED
     return ""
 

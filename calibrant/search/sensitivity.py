@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from calibrant.calibrate.statistics import Statistics
 from calibrant.config.gate import GateOptions, MetricOptions
 from calibrant.progress import track
-from calibrant.quantization.fit import Fitted, Rounded, Variant
-from calibrant.quantization.plan import Layer, Plan
+from calibrant.quantization.fit import Fitted, Rounded
+from calibrant.quantization.plan import LADDER, Layer, Plan, Rung
 from calibrant.runtime.sessions import Run
 from calibrant.search.gated import GatedGraph
 from calibrant.store.documents import Document
@@ -18,8 +18,6 @@ from calibrant.validate.reference import Reference, reference_outputs
 # Multiplications for the whole step, which settle how many rows each measurement gets.
 BUDGET = 1e12
 FEWEST_ROWS, MOST_ROWS = 2, 24
-TRIED_DYNAMIC = 4
-VARIANTS: tuple[Variant, ...] = ("kernel", "storage")
 
 
 class Sensitivity(Document):
@@ -28,8 +26,8 @@ class Sensitivity(Document):
     rows: int
     static: dict[int, float]
     dynamic: dict[int, float]
-    """By variable. Only the noisiest are tried with dynamic scales."""
-    weights: dict[str, dict[Variant, float]]
+    """By variable."""
+    weights: dict[str, dict[Rung, float]]
 
 
 @dataclass(frozen=True)
@@ -53,23 +51,20 @@ def measure_sensitivity(
     def noise(run: Run) -> float:
         return measure_fidelity(store, reference, run, gate, limit=rows).noise
 
-    static, weights = {}, {}
+    static, dynamic, weights = {}, {}, {}
     for source in track(sources, "Measuring sensitivity", len(sources)):
         tried = [_first_variant(fitted, users[0].weight) for users in source.weights]
         measured = noise(gated.rounding([] if source.variable is None else [source.variable], tried))
         # The fit's own estimates tell the causes apart.
         predicted = [_predicted(fitted, users) for users in source.weights]
-        of_input = _predicted_input(fitted, source)
+        of_input = _predicted_input(fitted, source, "static")
         ratio = measured / (of_input + sum(each[used.variant] for each, used in zip(predicted, tried, strict=True)))
         for used, each in zip(tried, predicted, strict=True):
             weights[used.weight] = {variant: ratio * share for variant, share in each.items()}
         if source.variable is not None:
             static[source.variable] = ratio * of_input
-    dynamic = {}
-    dense = (index for index in static if planned.variables[index].axis == -1)
-    for index in sorted(dense, key=lambda index: -static[index])[:TRIED_DYNAMIC]:
-        fixed, moving = (noise(gated.rounding([index], [], dynamic=each)) for each in (False, True))
-        dynamic[index] = static[index] * moving / fixed if fixed else static[index]
+        if source.variable in fitted.dynamic:
+            dynamic[source.variable] = ratio * _predicted_input(fitted, source, "dynamic")
     return Sensitivity(rows=rows, static=static, dynamic=dynamic, weights=weights).put(store)
 
 
@@ -85,22 +80,22 @@ def _sources(plan: Plan, fitted: Fitted) -> list[_Source]:
 
 
 def _first_variant(fitted: Fitted, weight: str) -> Rounded:
-    return next(fitted.weights[weight, variant] for variant in VARIANTS if (weight, variant) in fitted.weights)
+    return next(fitted.weights[weight, variant] for variant in LADDER if (weight, variant) in fitted.weights)
 
 
-def _predicted(fitted: Fitted, users: list[Layer]) -> dict[Variant, float]:
+def _predicted(fitted: Fitted, users: list[Layer]) -> dict[Rung, float]:
     return {
         variant: sum(each.weight_noise for layer in users if (each := fitted.effects.get((layer.name, variant))))
         + 1e-12
-        for variant in VARIANTS
+        for variant in LADDER
         if (users[0].weight, variant) in fitted.weights
     }
 
 
-def _predicted_input(fitted: Fitted, source: _Source) -> float:
+def _predicted_input(fitted: Fitted, source: _Source, rung: Rung) -> float:
     if source.variable is None:
         return 0
-    effects = (fitted.effects.get((users[0].name, "kernel")) for users in source.weights)
+    effects = (fitted.effects.get((users[0].name, rung)) for users in source.weights)
     return sum(effect.input_noise for effect in effects if effect) + 1e-12
 
 
