@@ -11,6 +11,8 @@ from calibrant.errors import InputError
 MOST_NODES = 250_000
 MOST_NESTING = 16
 MOST_ELEMENTS = 2**32
+# Sparse weights are made dense in memory, whatever the size of the file.
+MOST_SPARSE_ELEMENTS = 2**28
 OLDEST_OPSET = 7
 
 TOO_MANY_NODES = f"The model has more than {MOST_NODES:,} nodes, counting each call of a function. Split it in parts."
@@ -24,6 +26,14 @@ def check_tensor_size(name: str, dimensions: Iterable[int]) -> None:
         raise InputError(
             f"The tensor {name!r} is declared with {elements:,} elements, and the limit is {MOST_ELEMENTS:,}. "
             "Export the model with smaller shapes."
+        )
+
+
+def check_sparse_size(sizes: Iterable[int]) -> None:
+    if (elements := sum(map(abs, sizes))) > MOST_SPARSE_ELEMENTS:
+        raise InputError(
+            f"The model's sparse weights stand for {elements:,} elements, and the limit is {MOST_SPARSE_ELEMENTS:,}. "
+            "Save them as dense weights."
         )
 
 

@@ -56,7 +56,7 @@ class Repair:
 
         for value in graph.input:
             value.name = write(value.name)
-        for tensor in graph.initializer:
+        for tensor in _initializers(graph):
             tensor.name = write(tensor.name)
         for node in graph.node:
             node.input[:] = [name and read(name) for name in node.input]
@@ -88,10 +88,15 @@ class Repair:
         return fresh
 
 
+def _initializers(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
+    """A sparse one has its name on its values."""
+    return [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+
+
 def _written(graph: onnx.GraphProto) -> list[str]:
     return [
         *(value.name for value in graph.input),
-        *(tensor.name for tensor in graph.initializer),
+        *(tensor.name for tensor in _initializers(graph)),
         *(name for node in graph.node for name in node.output if name),
     ]
 

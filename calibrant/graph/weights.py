@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from calibrant.errors import InputError
-from calibrant.graph.limits import body_protos, check_tensor_size
+from calibrant.graph.limits import body_protos, check_sparse_size, check_tensor_size
 from calibrant.graph.wire import external_entries, point_at
 from calibrant.store.graphs import INLINE_BYTES
 from calibrant.store.store import Store
@@ -86,6 +86,7 @@ def import_weights(store: Store, model: onnx.ModelProto, path: Path) -> None:
             tensor.raw_data = bytes(content)
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
+    check_sparse_size(prod(tensor.dims) for graph in all_graphs(model) for tensor in graph.sparse_initializer)
     for graph in all_graphs(model):
         graph.initializer.extend(map(_dense, graph.sparse_initializer))
         graph.ClearField("sparse_initializer")
@@ -122,7 +123,6 @@ def mapped_content(tensor: onnx.TensorProto, files: dict[str, Path]) -> memoryvi
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    check_tensor_size(sparse.values.name, sparse.dims)
     values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values

@@ -142,6 +142,16 @@ def test_a_huge_tensor_is_refused_without_being_made(store):
         load(store, model_of(text, huge=[1, 10**6, 10**6], axes=[1, 2]))
 
 
+def test_sparse_weights_are_made_dense_up_to_a_limit(store):
+    model = model_of("g (float[1, 2] x) => (float[1, ?] y) { y = MatMul(x, w) }")
+    values, places = onnx.numpy_helper.from_array(np.float32([5]), "w"), onnx.numpy_helper.from_array(np.int64([3]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [2, 2]))
+    assert outputs_of(store.path(load(store, model)), {"x": np.float32([[1, 2]])})[0].tolist() == [[0, 10]]
+    model.graph.sparse_initializer[0].dims[1] = 2**30
+    with pytest.raises(InputError, match="Save them as dense weights"):
+        load(store, model)
+
+
 def test_a_written_model_stands_alone_and_has_no_notes(store, tmp_path):
     graph = after_passes(store, load(store, layers()))
     [file] = write_model(store, graph, tmp_path / "out" / "model.onnx")
