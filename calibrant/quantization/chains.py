@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from calibrant.graph.agnostic import marked_ports
 from calibrant.graph.constants import constant_of, scalar_of
+from calibrant.graph.groups import Groups
 from calibrant.graph.scopes import input_at, is_op, walk
 from calibrant.quantization.layers import clamped, name_of
 from calibrant.quantization.plan import Clamp, Link
@@ -49,8 +50,14 @@ def integer_passages(ways: list[Way], conv_inputs: set[Any], conv_outputs: set[A
             and all(each in made or each in conv_inputs for each in way.inputs[way.kind == "carry" :])
         ]
         if len(kept) == len(ways):
-            return kept
+            break
         ways = kept
+    # A value that a loop only hands on keeps itself wanted, with no Conv in its chain.
+    chains = Groups[Any]()
+    for way in ways:
+        chains.join(*way.inputs, *way.outputs)
+    fed = set(map(chains.leader, conv_outputs))
+    return [way for way in ways if chains.leader(way.inputs[0]) in fed]
 
 
 def _passages(node: ir.Node) -> Iterator[Passage]:

@@ -23,7 +23,7 @@ def by_channel(variable: Variable, figures: NDArray[Any]) -> NDArray[Any]:
 def grid_of(encoding: Encoding, *, signed: bool = False) -> tuple[np.float32, np.integer[Any]]:
     """The scale and zero point as operands. The zero point is always written: it gives the integers' type."""
     zero_point = np.int8(encoding.zero_point - MIDDLE) if signed else np.uint8(encoding.zero_point)
-    return np.float32(1 / (TOP - encoding.zero_point) if encoding.sides else encoding.scale), zero_point
+    return np.float32(encoding.scale), zero_point
 
 
 def normalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Encoding) -> ir.Value:
@@ -33,17 +33,21 @@ def normalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Enco
     return write("Mul", value, by_channel(variable, 1 / encoding.factors)) if encoding.has_factors else value
 
 
-def token_peaks(write: Cursor, value: ir.Value, encoding: Encoding, opset: int) -> ir.Value:
-    """For a dynamic encoding, the value that the top integer stands for in each token."""
+def quantize_tokens(write: Cursor, value: ir.Value, encoding: Encoding, opset: int) -> tuple[ir.Value, ir.Value]:
+    """For a dynamic encoding: the integers, and the scale of each token."""
 
-    def reduce(op: str) -> ir.Value:
-        return write(op, value, [-1]) if opset >= AXES_AS_INPUT else write(op, value, axes=[-1])
+    def reach(op: str, levels: int) -> ir.Value:
+        return write("Mul", write(op, value, [-1]) if opset >= AXES_AS_INPUT else write(op, value, axes=[-1]), 1 / levels)
 
-    above = TOP - encoding.zero_point
-    peaks = write("Max", reduce("ReduceMax"), max(encoding.scale * above, 1e-30))
+    least, zero_point = grid_of(encoding)
+    scales = write("Max", reach("ReduceMax", TOP - encoding.zero_point), least)
     if encoding.sides == 2:
-        peaks = write("Max", peaks, write("Mul", reduce("ReduceMin"), -above / encoding.zero_point))
-    return peaks
+        scales = write("Max", scales, reach("ReduceMin", -encoding.zero_point))
+    # With a scale for each row of a matrix, QuantizeLinear is as fast as with one, and saves a division.
+    listed = write("Reshape", scales, [-1])
+    zero_points = write("Expand", zero_point, write("Shape", listed))
+    integers = write("QuantizeLinear", write("Flatten", value, axis=-1), listed, zero_points, axis=0)
+    return write("Reshape", integers, write("Shape", value), allowzero=1), scales
 
 
 def denormalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Encoding) -> ir.Value:

@@ -16,7 +16,7 @@ ZERO_POINTS = np.array([1, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224], n
 POSITIONS = 768
 HEADROOM = 1.1
 # What one more pass over the variable must save of its error.
-WORTH_A_PASS = 0.2
+WORTH_A_PASS = 0.25
 
 
 def dynamic_encoding(
@@ -47,7 +47,7 @@ def _grids(draft: Encoding, values: Floats, weights: Floats, profile: Profile) -
     above, below = normalized.max(1) / (TOP - ZERO_POINTS), -normalized.min(1) / ZERO_POINTS
     # After GELU or Relu the low side is bounded, so a floor under the scale can stand in for measuring it.
     lowest = HEADROOM * ((profile.extremes[2, 0] + draft.shifts) / draft.factors).max() / ZERO_POINTS
-    least = np.full_like(ZERO_POINTS, draft.scale * 1e-6)
+    least = np.full_like(ZERO_POINTS, max(draft.scale * 1e-6, 1e-30))
     for sides, floors, steps in ((1, np.maximum(lowest, least), above), (2, least, np.maximum(above, below))):
         errors = np.square(np.maximum(steps, floors)) @ weights
         best = errors.argmin()

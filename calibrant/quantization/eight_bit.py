@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from calibrant.graph.agnostic import marked_ports
 from calibrant.graph.edit import Editor
 from calibrant.graph.scopes import bodies, is_op, values_by_name, walk
-from calibrant.quantization.conversions import clamp_integers, denormalize, dequantize, grid_of, normalize, token_peaks
+from calibrant.quantization.conversions import clamp_integers, denormalize, dequantize, grid_of, normalize, quantize_tokens
 from calibrant.quantization.cursor import Cursor, reroute
 from calibrant.quantization.encoding import Encoding
 from calibrant.quantization.families import RESCALING
@@ -28,8 +28,7 @@ class EightBit:
         self._nodes = {node.name: node for node in walk(editor.model.graph)}
         self._integers: dict[int, ir.Value] = {}
         self._normalized: dict[int, ir.Value] = {}
-        self._scales: dict[int, ir.Value] = {}
-        self._peaks: dict[int, ir.Value] = {}
+        self.token_scales: dict[int, ir.Value] = {}
         self._simulated: dict[int, ir.Value] = {}
 
     def note_folded(self, index: int, sink: Sink) -> Encoding:
@@ -49,25 +48,20 @@ class EightBit:
     def integers(self, index: int, value: ir.Value | None) -> ir.Value:
         if index not in self._integers:
             normalized = self._normalize(index, value)
-            if self._encodings[index].sides:
-                write = self._after(normalized)
-                self._peaks[index] = token_peaks(
-                    write, normalized, self._encodings[index], self._editor.model.opset_imports[""]
-                )
-                normalized = write("Div", normalized, self._peaks[index])
-            self._integers[index] = self._after(normalized)("QuantizeLinear", normalized, *self.grid(index))
+            write, encoding = self._after(normalized), self._encodings[index]
+            if encoding.sides:
+                opset = self._editor.model.opset_imports[""]
+                self._integers[index], self.token_scales[index] = quantize_tokens(write, normalized, encoding, opset)
+            else:
+                self._integers[index] = write("QuantizeLinear", normalized, *self.grid(index))
         return self._integers[index]
 
-    def scale(self, index: int) -> ir.Value:
-        """The scale as a value that is not folded: ONNX Runtime fuses MatMulInteger only with a product of two."""
-        if index not in self._scales:
-            write = self._after(self._integers[index])
-            self._scales[index] = write("DequantizeLinear", np.uint8(1), self.grid(index)[0], np.uint8(0))
-        return self._scales[index]
-
-    def peaks(self, index: int) -> ir.Value | None:
-        """What each token was divided by, if the encoding is dynamic."""
-        return self._peaks.get(index)
+    @cached_property
+    def one(self) -> ir.Value:
+        """A 1 that is not folded away: ONNX Runtime fuses MatMulInteger only with a product of two scales."""
+        write = Cursor(self._editor, "one", before=self._editor.model.graph[0])
+        # Each reader of a DequantizeLinear would get a copy of its own.
+        return write("Abs", write("DequantizeLinear", np.uint8(1), 1.0, np.uint8(0)))
 
     def simulated(self, index: int, value: ir.Value | None) -> ir.Value:
         """Through QuantizeLinear and DequantizeLinear, and still without shifts and factors."""

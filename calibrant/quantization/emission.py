@@ -164,10 +164,9 @@ class _Emitter:
             site.node.replace_input_with(0, eight_bit.simulated(index, source))
             float_operator(site, weight.dequantized(site.write, weight.rounded.steps * site.gain))
         elif site.layer.writes is None:
-            integers = eight_bit.integers(index, source)
-            integer_matmul(
-                site, weight, integers, eight_bit.scale(index), eight_bit.grid(index)[1], eight_bit.peaks(index)
-            )
+            integers, (scale, zero_point) = eight_bit.integers(index, source), eight_bit.grid(index)
+            scales = eight_bit.token_scales.get(index, float(scale))
+            integer_matmul(site, weight, integers, zero_point, scales, eight_bit.one)
         else:
             operands = eight_bit.integers(index, source), *eight_bit.grid(index)
             integer_conv(site, weight, operands, eight_bit.grid(site.layer.writes))

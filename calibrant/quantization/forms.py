@@ -67,17 +67,21 @@ def float_operator(site: Site, weight: ir.Value) -> None:
 
 
 def integer_matmul(
-    site: Site, weight: HeldWeight, integers: ir.Value, scale: ir.Value, zero_point: Operand, peaks: ir.Value | None
+    site: Site, weight: HeldWeight, integers: ir.Value, zero_point: Operand, scale: float | ir.Value, one: ir.Value
 ) -> None:
-    """MatMulInteger -> Cast -> Mul(scale x steps) -> Add, which ONNX Runtime runs as one kernel."""
+    """MatMulInteger -> Cast -> Mul(1 x steps) -> Add, which ONNX Runtime runs as one kernel.
+
+    A scale for each token is one more Mul, before the Add.
+    """
     write = site.write
     steps = weight.rounded.steps * site.gain * np.float32(site.node.attributes.get_float("alpha", 1.0))
     values = [write("MatMulInteger", integers, site.turned(weight.integers), zero_point, np.int8(0))]
     values.append(write("Cast", values[-1], to=int(ir.DataType.FLOAT)))
-    values.append(write("Mul", values[-1], write("Mul", scale, steps)))
-    if peaks is not None:
-        values.append(write("Mul", values[-1], peaks))
-    if peaks is None or site.bias.any():
+    by_token = isinstance(scale, ir.Value)
+    values.append(write("Mul", values[-1], write("Mul", one, steps if by_token else steps * scale)))
+    if by_token:
+        values.append(write("Mul", values[-1], scale))
+    if not by_token or site.bias.any():
         values.append(write("Add", values[-1], site.bias))
     for value in values:
         tag(value.producer(), site.layer.name)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from calibrant.calibrate.statistics import Statistics, get_ranges
 from calibrant.data.dataset import Dataset
 from calibrant.quantization.emission import quantized_graph
+from calibrant.quantization.encoding import Encoding
 from calibrant.quantization.fit import Fitted
 from calibrant.quantization.plan import INTEGER_RUNGS, Plan, Rung
 from calibrant.quantization.region import Region, integer_region
@@ -16,8 +17,10 @@ from calibrant.store.documents import Document
 from calibrant.store.store import Ref, Store
 from calibrant.targets.table import Target
 
-# A conversion in QuantizeLinear's time: factors add a pass, and around a Conv the layout changes twice too.
-PASSES = {-1: 2, 1: 5}
+# In units of QuantizeLinear's time for an element: an element-wise operator, and finding a token's extreme.
+OPERATOR, REDUCTION = 1.3, 1.1
+# Around a Conv, the layout changes twice too.
+RELAYOUT = 2.5
 
 
 class Costs(Document):
@@ -28,12 +31,15 @@ class Costs(Document):
     integers: dict[str, float]
     conversions: dict[int, float]
     """To take a variable to 8 bits, or back."""
+    dynamic: dict[int, float]
+    """To take it to 8 bits with a scale for each token, and to apply those to its readers' results."""
     rest: float
 
     def total(self, rungs: Mapping[str, Rung], region: Region, dynamic: set[int]) -> float:
         layers = sum((self.integers if rungs[name] in INTEGER_RUNGS else self.floats)[name] for name in self.floats)
-        converted = (*region.entries, *region.exits, *dynamic, *dynamic)
-        return self.rest + layers + sum(self.conversions.get(index, 0) for index in converted)
+        converted = (*region.entries, *region.exits)
+        converting = sum(self.conversions.get(index, 0) for index in converted)
+        return self.rest + layers + converting + sum(self.dynamic.get(index, 0) for index in dynamic)
 
 
 def counted_costs(plan: Plan, statistics: Statistics) -> Costs:
@@ -41,7 +47,7 @@ def counted_costs(plan: Plan, statistics: Statistics) -> Costs:
     floats = {layer.name: statistics.multiplies[layer.name] + 1 for layer in plan.layers if layer.reads is not None}
     rest = sum(count for name, count in statistics.multiplies.items() if name not in floats) + 1
     halves = {name: count / 2 for name, count in floats.items()}
-    return Costs(timed=False, floats=floats, integers=halves, conversions={}, rest=rest)
+    return Costs(timed=False, floats=floats, integers=halves, conversions={}, dynamic={}, rest=rest)
 
 
 def measure_costs(
@@ -82,9 +88,10 @@ def measure_costs(
     ]
     region = integer_region(planned, static, fitted.encodings, chains=target.integer_chains)
     per_element = fast.quantizing / sum(sizes[index] for index in region.entries)
-    conversions = {
-        index: per_element * PASSES[each.axis] * sizes[index] for index, each in enumerate(planned.variables)
-    }
+    conversions, dynamic = (
+        {index: per_element * sizes[index] * _passes(planned, index, encoding) for index, encoding in each.items()}
+        for each in (fitted.encodings, fitted.dynamic)
+    )
     rest = slow.total - sum(slow.layers.get(layer.name, 0) for layer in kernels)
     # What integers add or save outside the layers, as in QLinearAdd, is shared among them.
     converting = sum(conversions[index] for index in (*region.entries, *region.exits))
@@ -95,8 +102,18 @@ def measure_costs(
         floats={name: _coarse(seconds) for name, seconds in floats.items()},
         integers={name: _coarse(seconds * spread) for name, seconds in integers.items()},
         conversions={index: _coarse(seconds) for index, seconds in conversions.items()},
+        dynamic={index: _coarse(seconds) for index, seconds in dynamic.items()},
         rest=_coarse(max(rest, 1e-6)),
     ).put(store)
+
+
+def _passes(plan: Plan, index: int, encoding: Encoding) -> float:
+    """How many times QuantizeLinear's time the variable's conversion takes."""
+    variable = plan.variables[index]
+    operators: float = (encoding.has_factors and not variable.free_factors) + (encoding.has_shifts and not variable.free_shifts)
+    if encoding.sides:
+        operators += 2 * sum(each.shape[each.axis] for each in plan.layers if each.reads == index) / variable.channels
+    return 1 + OPERATOR * operators + REDUCTION * encoding.sides + RELAYOUT * (variable.axis == 1)
 
 
 def _coarse(seconds: float) -> float:
