@@ -2,6 +2,9 @@
 
 import errno
 import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -45,6 +48,19 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "The disk is full. Free some space (`calibrant gc` helps) and run again: finished steps are kept."
     return printable(redact(f"{type(error).__name__}: {error}".removesuffix(": ")))
+
+
+@contextmanager
+def hiding_credentials() -> Iterator[None]:
+    """Prefect logs an exception with all its causes. One that quotes a credential is replaced by its message."""
+    try:
+        yield
+    except Exception as error:
+        if redact(text := "".join(traceback.format_exception(error))) == text:
+            raise
+        plain = (type(error) if isinstance(error, CalibrantError) else CalibrantError)(explain(error))
+        plain.result = error.result if isinstance(error, CalibrantError) else None
+        raise plain from None
 
 
 def exit_code_of(error: BaseException) -> int:

@@ -12,6 +12,7 @@ from prefect import flow
 
 from calibrant.config.job import Job
 from calibrant.data.dataset import Dataset
+from calibrant.errors import hiding_credentials
 from calibrant.flows.cluster import for_each_model
 from calibrant.flows.inputs import Inputs, read_inputs
 from calibrant.flows.outline import passes_of
@@ -42,7 +43,7 @@ class Calibrated:
 
 def run_job(job: Job) -> Result:
     """Quantizes each model for each target. A failed gate is raised, so the flow run fails too."""
-    with open_run(job) as run:
+    with hiding_credentials(), open_run(job) as run:
         try:
             try:
                 for_each_model(run, quantize_model)

@@ -11,7 +11,14 @@ from calibrant.errors import InputError, redact
 from calibrant.flows.timetable import GC_NAME, Timetable, deployment_name
 from calibrant.services.children import Child, usual_port
 from calibrant.services.mlflow_server import mlflow_server
-from calibrant.services.prefect_server import connected, environment_with, prefect_server, reaching_prefect, secret_file
+from calibrant.services.prefect_server import (
+    connected,
+    environment_with,
+    plain_links,
+    prefect_server,
+    reaching_prefect,
+    secret_file,
+)
 from calibrant.services.served import NOTICE_VARIABLE, Served, notice_file, serving
 from calibrant.store.claims import ClaimingStore
 from calibrant.tracking.location import tracking_uri
@@ -32,7 +39,7 @@ def serve(timetable: Timetable, prefect_port: int | None, mlflow_port: int | Non
             prefect = stack.enter_context(prefect_server(home, port, full=True))
         if not os.environ.get("MLFLOW_TRACKING_URI"):
             mlflow = stack.enter_context(mlflow_server(home, usual_port(5000) if mlflow_port is None else mlflow_port))
-        stack.enter_context(environment_with(QUIET | {NOTICE_VARIABLE: str(notice_file(home))}))
+        stack.enter_context(environment_with(QUIET | plain_links() | {NOTICE_VARIABLE: str(notice_file(home))}))
         if prefect:
             stack.enter_context(connected(home, prefect.url))
 

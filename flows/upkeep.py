@@ -32,9 +32,7 @@ async def close_killed_commands(client: PrefectClient, store: ClaimingStore) -> 
     """A run holds its lease from before its flow starts, so one that is older than every lease is dead."""
     oldest = datetime.fromtimestamp(store.busy_since() - 1, UTC)
     for run in await _runs(client, [COMMAND_FLOW], {"state": STARTED, "expected_start_time": {"before_": oldest}}):
-        # Another home's run may use this server, and its lease is not here.
-        if str(store.home) in str(run.parameters):
-            await _crash(client, run)
+        await _crash(client, run)
 
 
 async def drop_backlog(client: PrefectClient, deployments: list[UUID]) -> None:

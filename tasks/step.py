@@ -13,7 +13,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
 
 from calibrant import progress
-from calibrant.errors import CalibrantError
+from calibrant.errors import CalibrantError, hiding_credentials
 from calibrant.runtime.heap import returning_memory
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.steps import StepRecord, perform, step_key
@@ -84,7 +84,8 @@ def as_task(function: Callable[..., Any], name: str, trail: Trail, description: 
 
 def _call(work: Callable[[], StepRecord]) -> str:
     """As JSON, since Prefect draws an edge for any object that two results share."""
-    return work().model_dump_json()
+    with hiding_credentials():
+        return work().model_dump_json()
 
 
 def _work(

@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 from calibrant.config.job import Job, model_title
 from calibrant.config.job_file import WORDS, parse_yaml, read_job_file
 from calibrant.config.schema import all_fields, kinds_of, nearest_key, section_of
-from calibrant.errors import InputError
+from calibrant.errors import InputError, redact
 
 # Settings of type `Path` are places too. These may be a URI, a glob or `module:function` instead.
 PLACES = {"model", "data", "eval", "reading.tokenizer", "reading.image.preprocessor"}
@@ -111,6 +111,11 @@ def _locate(value: Any, folder: Path, *, may_be_glob: bool) -> Any:
     text = os.path.expanduser(value)  # noqa: PTH111 (`Path.expanduser` raises on a name like ~draft.txt)
     if not text or "\0" in text:
         raise InputError(f"{text!r} is not a path. Name a file.")
+    if redact(text) != text:
+        raise InputError(
+            f"{redact(text)} was given with a password or a query, which is never read. "
+            "Download the file first, or for the hub set HF_TOKEN."
+        )
     if os.path.lexists(folder / text):
         return str(folder / text)
     if NOT_A_PATH.fullmatch(text):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from calibrant.errors import CalibrantError, explain
+from calibrant.errors import CalibrantError, explain, redact
 from calibrant.services.children import LOOPBACK, Child, server_child
 from calibrant.services.served import prefect_folder, served
 from calibrant.store.locks import locked
@@ -41,13 +41,22 @@ def prefect_server(home: Path, port: int = 0, *, full: bool = False) -> Iterator
 def prefect_session(home: Path) -> Iterator[None]:
     """Points Prefect at a server. Enter it before importing Prefect, so that a private server starts meanwhile."""
     if os.environ.get("PREFECT_API_URL"):
-        yield
+        with environment_with(plain_links()):
+            yield
         return
     with ExitStack() as stack:
         addresses = served(home)
         url = (addresses and addresses.prefect) or stack.enter_context(prefect_server(home)).url
         stack.enter_context(connected(home, url))
         yield
+
+
+def plain_links() -> dict[str, str]:
+    """Prefect logs a link to each run, and would make it from the server's address, password and all."""
+    url = os.environ.get("PREFECT_API_URL", "")
+    if redact(url) == url or os.environ.get("PREFECT_UI_URL"):
+        return {}
+    return {"PREFECT_UI_URL": redact(url).rstrip("/").removesuffix("/api")}
 
 
 @contextmanager

@@ -147,12 +147,10 @@ def test_an_mlflow_outage_keeps_the_work_and_no_password_is_written_anywhere(tmp
     assert not (tmp_path / "int8.onnx").exists()
     with mlflow_server(remote, int(server.url.rpartition(":")[2])):
         back = calibrant("run", job, "--home", home, "--json", env=environment)
-        data = f"{address}/rows.parquet?token={PASSWORD}"
-        refused = calibrant("run", job, "--home", home, "--data", data, "--json", env=environment)
-    assert (back.code, refused.code) == (0, 2)
+    assert back.code == 0
     assert all(step["reused"] for step in back.json["steps"])
     assert (tmp_path / "int8.onnx").read_bytes() == expected
 
-    assert PASSWORD not in str([down, back, refused])
+    assert PASSWORD not in str([down, back])
     files = [path for folder in (home, remote) for path in folder.rglob("*") if path.is_file()]
     assert [path for path in files if PASSWORD.encode() in path.read_bytes()] == []

@@ -11,14 +11,14 @@ import numpy as np
 import onnx
 import pytest
 from support.browser import element, open_browser, wait_for_text
-from support.flow import calibrant, tiny_model, tiny_samples, write_tiny_job
+from support.flow import calibrant, command_line, tiny_model, tiny_samples, write_tiny_job
 from support.serving import all_ended, eventually, mlflow_of, mlflow_runs, serve
 
 from calibrant.tracking.location import home_database
 
 # The labels are the answers of the model with seed 0.
 GOOD, WEAK, ALSO_WEAK = 0, 1, 2
-NAME = "tiny-int8"
+NAME, PASSWORD = "tiny-int8", "hunter2-s3cret"
 
 
 def put_model(folder, seed):
@@ -38,7 +38,10 @@ def folder(tmp_path_factory):
     put_model(folder, WEAK)
     put_data(folder, 1, tiny_samples(labelled=True))
     nightly = {"cron": "30 2 1 1 *", "timezone": "Asia/Tokyo"}
-    (folder / "nightly.yaml").write_text(json.dumps({"model": "lost.onnx", "data": "data.npz", "schedule": nightly}))
+    (folder / "rows.py").write_text(f"def rows():\n    raise OSError('no route to db://ann:{PASSWORD}@warehouse')")
+    (folder / "nightly.yaml").write_text(
+        json.dumps({"model": "model.onnx", "data": "rows.py:rows", "schedule": nightly})
+    )
     return folder
 
 
@@ -108,7 +111,7 @@ def test_trigger_gives_the_exit_code_of_the_run(service, promoted, folder):
     assert (failed.code, failed.json["status"]) == (3, "failed")
     assert "Nothing has changed" in failed.json["error"]
     bad = calibrant("trigger", "nightly", "--wait", "--home", service.home)
-    assert (bad.code, "lost.onnx" in bad.stderr) == (2, True)
+    assert (bad.code, "no route to db://warehouse" in bad.stderr) == (2, True)
     unknown = calibrant("trigger", "weekly", "--home", service.home)
     assert (unknown.code, "tiny, nightly, gc" in unknown.stderr) == (2, True)
 
@@ -145,6 +148,20 @@ def test_prefect_needs_the_secret_and_neither_server_answers_other_sites(service
     family = [service.process, *service.process.children()]
     listening = {each.laddr.ip for process in family for each in process.net_connections() if each.status == "LISTEN"}
     assert listening == {"127.0.0.1"}
+
+
+def test_run_uses_the_served_server_which_notices_when_it_is_killed(service, folder):
+    def runs():
+        return service.ask("flow_runs/filter", flows={"name": {"any_": ["calibrant"]}})
+
+    endless = ["--set", "gate.timing.seconds=60", "--precision", "weights"]
+    command = command_line(
+        "run", folder / "model.onnx", "--data", folder / "data.npz", *endless, "--home", service.home
+    )
+    with subprocess.Popen(command) as process:
+        eventually(runs)
+        process.kill()
+    eventually(lambda: runs()[0]["state_type"] == "CRASHED")
 
 
 def test_a_second_serve_is_refused(service):
@@ -213,3 +230,4 @@ def test_serve_killed_in_a_run_leaves_nothing_behind_and_starts_again(service, p
         assert calibrant("trigger", "tiny", "--wait", "--home", again.home).code == 0
         family = again.process.children(recursive=True)
     assert (again.process.returncode, all_ended(family), champion(again)) == (0, True, 3)
+    assert [path for path in again.home.rglob("*") if path.is_file() and PASSWORD.encode() in path.read_bytes()] == []

@@ -14,6 +14,8 @@ from calibrant.flows.timetable import load_timetable
         ({"schedule": {"cron": "0 3 * * *", "interval": "1h"}}, "not both"),
         ({"schedule": {"cron": "0 3 * * *", "timezone": "Mars/Base"}}, "IANA"),
         ({"schedule": {"interval": "0"}}, "schedule.interval"),
+        ({"model": "https://ann:hunter2@host.test/m.onnx"}, "^https://host.test/m.onnx was given with a password"),
+        ({"data": "s3://bucket/rows.parquet?key=hunter2"}, "^s3://bucket/rows.parquet was given with a password"),
         ({"name": "gc"}, "taken by garbage collection"),
         ({"model": "models:/tiny-int8@champion"}, "its own source"),
         ({"model": "models:/Net/3", "registry": {"name": "net"}}, "its own source"),
@@ -38,8 +40,8 @@ def test_each_model_and_target_has_its_own_registered_name(tmp_path):
     assert job.registered_name(job.model[1], "tensorrt") == "net-b-tensorrt"
 
 
-def test_a_deployment_holds_paths_and_none_of_the_jobs_addresses(tmp_path):
-    job = write_tiny_job(tmp_path, data="s3://key:hunter2@bucket/rows.parquet", schedule={"interval": "6h"})
+def test_a_deployment_holds_paths_and_none_of_the_jobs_settings(tmp_path):
+    job = write_tiny_job(tmp_path, schedule={"interval": "6h"})
     (deployment,) = deployments_of(load_timetable([job], tmp_path, None))
     assert deployment.parameters == {"job_file": str(job), "home": str(tmp_path)}
     assert deployment.schedules[0].schedule.interval.total_seconds() == 6 * 3600
