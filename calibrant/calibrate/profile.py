@@ -6,10 +6,12 @@ import numpy as np
 
 from calibrant.calibrate.sampling import Floats, Sample, fold_of
 from calibrant.calibrate.statistics import Range
-from calibrant.quantization.plan import Clamp
+from calibrant.quantization.plan import Variable
 
 BLOCKS = 32
 TAIL = 8
+# A few tokens are enormous, and the next norm scales them and their errors down. They count as this many typical ones.
+LOUDEST_TOKEN = 4.0
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Profile:
     """The share of values that are not exactly 0, which is always held without error."""
 
 
-def profile_of(sample: Sample, seen: Range, matters: Clamp | None) -> Profile:
+def profile_of(sample: Sample, seen: Range, variable: Variable) -> Profile:
     halves = fold_of(sample.keys)
     # With rows in one half alone, that half stands for both.
     present = [half if (halves == half).any() else 1 - half for half in (0, 1)]
@@ -40,14 +42,25 @@ def profile_of(sample: Sample, seen: Range, matters: Clamp | None) -> Profile:
     for view, half in enumerate(present):
         values = sample.values[halves == half]
         thinned = values[:: len(values) // 1024 | 1]
-        variance[view], nonzero[view] = thinned.var(0), ((thinned != 0).sum(0, np.int32) + 1) / (len(thinned) + 1)
+        weights = (token_weights(thinned) if variable.axis == -1 else np.ones(len(thinned), np.float32)) / len(thinned)
+        variance[view] = weights @ np.square(thinned - weights @ thinned)
+        nonzero[view] = ((thinned != 0).sum(0, np.int32) + 1) / (len(thinned) + 1)
         tails[view, :, :TAIL], chances[view, :, :TAIL] = _farthest(values), 1 / len(values)
         tails[view, :, TAIL], chances[view, :, TAIL] = extremes[view], 1 / seen.count[half]
-    if matters is not None:
+    if (matters := variable.matters) is not None:
         bounds = np.array([[-matters.low], [matters.high]], np.float32)
         extremes, tails = (np.clip(each, -at[::-1], at) for each, at in ((extremes, bounds), (tails, bounds[:, None])))
     variance[2] = variance[:2].mean(0)
     return Profile(extremes, tails, chances, variance, nonzero[:2].mean(0))
+
+
+def token_weights(values: Floats) -> Floats:
+    """How much each position of [position, channel] counts. The mean is 1."""
+    centre = np.median(values[:: len(values) // 32 | 1], 0)
+    powers = np.einsum("pc,pc->p", values, values) - 2 * (values @ centre) + centre @ centre
+    limit = LOUDEST_TOKEN * np.median(powers)
+    weights = limit / np.maximum(powers, limit) if limit > 0 else np.ones_like(powers)
+    return np.asarray(weights / weights.mean())
 
 
 def joined(profiles: list[Profile]) -> Profile:

@@ -37,7 +37,9 @@ def quantize_tokens(write: Cursor, value: ir.Value, encoding: Encoding, opset: i
     """For a dynamic encoding: the integers, and the scale of each token."""
 
     def reach(op: str, levels: int) -> ir.Value:
-        return write("Mul", write(op, value, [-1]) if opset >= AXES_AS_INPUT else write(op, value, axes=[-1]), 1 / levels)
+        return write(
+            "Mul", write(op, value, [-1]) if opset >= AXES_AS_INPUT else write(op, value, axes=[-1]), 1 / levels
+        )
 
     least, zero_point = grid_of(encoding)
     scales = write("Max", reach("ReduceMax", TOP - encoding.zero_point), least)

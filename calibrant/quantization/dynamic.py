@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrant.calibrate.profile import Profile
+from calibrant.calibrate.profile import Profile, token_weights
 from calibrant.quantization.encoding import TOP, Encoding
 from calibrant.quantization.equalization import WEIGHT_NOISE_WEIGHT, Reader
-from calibrant.quantization.inputs import token_weights
 from calibrant.quantization.plan import Variable
 from calibrant.quantization.rounding import Floats
 
@@ -16,7 +15,7 @@ ZERO_POINTS = np.array([1, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224], n
 POSITIONS = 768
 HEADROOM = 1.1
 # What one more pass over the variable must save of its error.
-WORTH_A_PASS = 0.25
+WORTH_A_PASS = 0.6
 
 
 def dynamic_encoding(

@@ -10,7 +10,14 @@ import onnx_ir as ir
 from calibrant.graph.agnostic import marked_ports
 from calibrant.graph.edit import Editor
 from calibrant.graph.scopes import bodies, is_op, values_by_name, walk
-from calibrant.quantization.conversions import clamp_integers, denormalize, dequantize, grid_of, normalize, quantize_tokens
+from calibrant.quantization.conversions import (
+    clamp_integers,
+    denormalize,
+    dequantize,
+    grid_of,
+    normalize,
+    quantize_tokens,
+)
 from calibrant.quantization.cursor import Cursor, reroute
 from calibrant.quantization.encoding import Encoding
 from calibrant.quantization.families import RESCALING

@@ -5,7 +5,6 @@ worse, and a tight range clips inputs that calibration did not see. So each chan
 floor, whichever is larger. Floors and ranges are taken from one half of the rows and scored on the other.
 """
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,8 +21,8 @@ STRETCHES = np.array([0.3, 0.42, 0.55, 0.67, 0.78, 0.89, 1, 1.15, 1.35, 1.6], np
 FLOOR_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.9, 0.97, 0.995)
 LOW_SHARES = np.array([1, 2, 4, 8, 12, 16, 20, 24, 28], np.float32) / 32
 # Clipping hits the rare large values that a network acts on, and error feedback hides part of the weights' noise.
-CLIPPING_WEIGHT = float(os.environ.get("KAPPA", 2))
-WEIGHT_NOISE_WEIGHT = float(os.environ.get("RHO", 0.5))
+CLIPPING_WEIGHT = 1.5
+WEIGHT_NOISE_WEIGHT = 0.7
 _TINY = np.float32(1e-20)
 
 

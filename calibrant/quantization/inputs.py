@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calibrant.calibrate.profile import token_weights
 from calibrant.calibrate.statistics import read_sample
 from calibrant.quantization.encoding import Encodings
 from calibrant.quantization.materials import Materials
@@ -14,8 +15,6 @@ from calibrant.quantization.rounding import Feedback, Floats, plan_feedback
 # A covariance's cost grows with its square, so errors are passed on within blocks of rows.
 FEEDBACK_ROWS = {"conv": 576, "dense": 1536}
 MOST_FEEDBACK_ROWS = 8192
-# A few tokens are enormous, and the next norm scales them and their errors down. They count as this many typical ones.
-LOUDEST_TOKEN = 4.0
 ERROR_POSITIONS = 1024
 
 
@@ -44,15 +43,6 @@ def study_inputs(
         steps = per_row(layers[0], encoding.steps)
     pooled = samples[0] if len(samples) == 1 else np.concatenate(samples, 1)
     return list(inputs), plan_feedback(pooled, steps, blocks, None if has_bias else inputs[0].mean)
-
-
-def token_weights(values: Floats) -> Floats:
-    """How much each position of [position, channel] counts. The mean is 1."""
-    centre = np.median(values[:: len(values) // 32 | 1], 0)
-    powers = np.einsum("pc,pc->p", values, values) - 2 * (values @ centre) + centre @ centre
-    limit = LOUDEST_TOKEN * np.median(powers)
-    weights = limit / np.maximum(powers, limit) if limit > 0 else np.ones_like(powers)
-    return np.asarray(weights / weights.mean())
 
 
 def _study(materials: Materials, layer: Layer, encodings: Encodings) -> tuple[Inputs, Floats]:

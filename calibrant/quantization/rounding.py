@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 64
 _LOUDEST_MEAN = 10
 _TINY = np.float32(1e-30)
 _SHRINKS = (1.0, 0.92, 0.84, 0.76)
-DAMP = [0.01, 0.3, 0.5]
+_DAMPING, _DAMPING_PER_ROW = 0.01, 0.3
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def plan_feedback(centred: Floats, steps: Floats, blocks: NDArray[np.intp], mean
     variance = np.einsum("gpk,gpk->gk", centred, centred) / np.square(steps)
     typical = variance.mean(1, keepdims=True)
     # Few samples show correlations that are not there, and a quiet channel must not be trusted to stay quiet.
-    damping = DAMP[0] + DAMP[1] * blocks.shape[1] / positions
+    damping = _DAMPING + _DAMPING_PER_ROW * blocks.shape[1] / positions
     loading = (damping * (variance + typical) / 2 + positions * 1e-4) * np.square(steps) + _TINY
     if mean is not None:
         # A mean far above the deviation would leave the covariance to float32's rounding.

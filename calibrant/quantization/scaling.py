@@ -27,7 +27,7 @@ def encode_family(materials: Materials, family: Family) -> Encodings:
     """Variables that the data never reached get no encoding."""
     plan, options = materials.plan, materials.options
     profiles = {
-        index: profile_of(materials.sample(index), materials.ranges[index], plan.variables[index].matters)
+        index: profile_of(materials.sample(index), materials.ranges[index], plan.variables[index])
         for index in family.slots
         if materials.is_wanted(index)
     }
