@@ -2,7 +2,8 @@
 
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from rich.console import Console
 from rich.text import Text
@@ -41,15 +42,23 @@ def _lines(outcome: Outcome, job: Job) -> Iterator[tuple[str, str]]:
 
     yield "size", f"{change('size')} ({metrics['size_ratio']:.2f}x); peak activations {change('peak_activations')}"
     if outcome.changed_places:
-        yield "rows", f"changed most: {', '.join(outcome.changed_places[:ROWS_SHOWN])}"
+        yield "rows", f"changed most: {_places(outcome.changed_places[:ROWS_SHOWN])}"
     yield from (("note", note) for note in outcome.notes)
     yield from (("try", advice) for advice in outcome.advice)
     yield "steps", f"{len(outcome.steps) - reused} run, {reused} reused"
     home = "" if job.home == resolve_home() else f" --home {shlex.quote(str(job.home))}"
     if outcome.passed:
-        yield "model", str(outcome.out or f"not written; give --out FILE, or load {outcome.model_uri} from MLflow")
+        written = outcome.out and str(outcome.out.resolve())
+        yield "model", written or f"not written; give --out FILE, or load {outcome.model_uri} from MLflow"
     if outcome.registration:
         yield "alias", outcome.registration.message
     is_up = outcome.tracking_uri.startswith("http") or served(job.home)
     hint = "" if is_up else f" (`calibrant serve{home}` starts the UI)"
     yield "run", f"{outcome.run_url}{hint}" if outcome.run_url else f"{outcome.mlflow_run_id} in {outcome.tracking_uri}"
+
+
+def _places(places: Sequence[str]) -> str:
+    """Says a file's name once: `dev.tsv line 12, 7, 40`."""
+    parts = (place.rpartition(" ") for place in places)
+    runs = groupby(parts, key=lambda part: part[0] + part[1])
+    return ", ".join(start + ", ".join(part[2] for part in run) for start, run in runs)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -53,6 +54,7 @@ def test_a_first_run_needs_no_server_and_prints_only_its_summary(tmp_path):
     assert command.stdout.startswith("PASSED")
     for part in ("KL divergence", "accuracy", "speed of FP32", "size", "new/int8.onnx", "calibrant serve"):
         assert part in command.stdout
+    assert re.search(r"changed most: eval.npz row \d+, \d+", command.stdout)
     assert all(line.endswith("...") for line in command.stderr.splitlines())
     assert {path.name for path in tmp_path.iterdir()} == {*before, "artifacts", "new"}
     assert all((tmp_path / name).read_bytes() == content for name, content in before.items())
