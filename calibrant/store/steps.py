@@ -21,7 +21,7 @@ PACKAGE = Path(__file__).parent.parent
 OUTSIDE_THE_ENGINE = {"cli", "flows", "inspection", "report", "services", "tasks", "tracking"}
 LIBRARIES = (
     *("numpy", "scipy", "pyarrow", "tokenizers", "pillow"),
-    *("onnx", "onnx-ir", "onnxscript", "onnxruntime", "openvino"),
+    *("onnx", "onnx-ir", "onnxruntime", "openvino"),
 )
 
 

@@ -3,16 +3,21 @@ import shutil
 import time
 from pathlib import Path
 
+import mlflow
 import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from mlflow import MlflowClient
 from support.flow import CLASSES, WIDTH, tiny_model, tiny_samples, tiny_weights, write_tiny_job
 
+from calibrant import progress
 from calibrant.config.loading import load_job
+from calibrant.errors import CalibrantError
 from calibrant.flows.launch import launch
 from calibrant.flows.outline import step_names
 from calibrant.graph import export
+from calibrant.search.choice import Choice
 from calibrant.store.store import Store
 
 
@@ -69,13 +74,18 @@ def test_a_changed_threshold_recomputes_only_what_reads_it(rerun):
     assert recomputed(rerun(**{"gate.max_kl": 0.02})) == {"search", "emit", "coverage", "verdict"}
 
 
-def test_the_search_has_its_own_steps_and_shares_the_calibration(rerun):
+def test_the_search_has_its_own_steps_and_shares_the_calibration(rerun, home):
     settings = {"precision": "auto", "gate.min_speedup": 0}
     result = rerun(**settings)
     job = load_job(None, {"model": "a.onnx", "data": "a.npz", **settings})
     assert [step.name for step in result.steps] == step_names(job)
     assert {"costs", "sensitivity", "search"} <= recomputed(result)
     assert result.step("calibrate").reused
+    choice = Choice.get(Store(home), result.step("search").artifact)
+    curve = MlflowClient(result.tracking_uri).get_metric_history(result.mlflow_run_id, "trial_sqnr_db")
+    assert choice.trials and {point.step: point.value for point in curve} == {
+        number: trial.sqnr_db for number, trial in enumerate(choice.trials)
+    }
 
 
 def test_other_weights_or_data_under_the_same_path_are_never_a_hit(tmp_path, home, prefect):
@@ -115,9 +125,25 @@ def test_several_targets_share_the_calibration_and_get_a_run_and_a_file_each(rer
     assert len({(tmp_path / f"{name}.onnx").read_bytes() for name in targets}) == 3
 
 
-def test_a_model_too_large_for_one_file_is_written_and_logged_with_its_weights(tiny_run, rerun, tmp_path, monkeypatch):
-    import mlflow
+def test_no_file_changes_unless_all_can_be_written(rerun, tmp_path):
+    (tmp_path / "ort-cpu").mkdir()
+    (kept := tmp_path / "ort-cpu/int8.onnx").write_bytes(b"the model in service")
 
+    def block_the_second(title, done, total):
+        if title.startswith("publish"):
+            (tmp_path / "tensorrt").touch()
+
+    progress.listeners.append(block_the_second)
+    try:
+        with pytest.raises(CalibrantError, match="tensorrt") as failure:
+            rerun(target=["ort-cpu", "tensorrt"], out=tmp_path / "{target}/int8.onnx")
+    finally:
+        progress.listeners.remove(block_the_second)
+    assert (failure.value.exit_code, failure.value.result.status) == (1, "error")
+    assert {path: path.read_bytes() for path in kept.parent.iterdir()} == {kept: b"the model in service"}
+
+
+def test_a_model_too_large_for_one_file_is_written_and_logged_with_its_weights(tiny_run, rerun, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "ONE_FILE_LIMIT", 8192)
     result, x = rerun(), tiny_samples(4)["x"]
     expected = predict(tiny_run[0].out, x)
@@ -131,7 +157,6 @@ def test_a_model_too_large_for_one_file_is_written_and_logged_with_its_weights(t
 
 
 def test_prefect_shows_the_true_graph_a_summary_and_a_link(tiny_run, prefect):
-    from mlflow import MlflowClient
     from prefect import get_client
     from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 
