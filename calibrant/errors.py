@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from calibrant.results import Result
 
+DISK_FULL = "The disk is full. Free some space (`calibrant gc` helps) and run again: finished steps are kept."
+
 
 class CalibrantError(Exception):
     """A failure whose message names the cause and, where there is one, the fix."""
@@ -46,7 +48,7 @@ def explain(error: BaseException) -> str:
     if isinstance(error, CalibrantError):
         return printable(redact(str(error)))
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "The disk is full. Free some space (`calibrant gc` helps) and run again: finished steps are kept."
+        return DISK_FULL
     return printable(redact(f"{type(error).__name__}: {error}".removesuffix(": ")))
 
 

@@ -66,11 +66,9 @@ def report_drift(trail: Trail, model: str, target: str) -> None:
         trail.notes.append(f"Drift is unknown: version {champion.version} takes other inputs.")
         return
     shares = get_table(run.store, drift_step(trail, plan=plan, statistics=statistics, fit=fit)).to_pylist()
-    if worst := max(shares, key=lambda row: row["clipped_share"], default=None):
-        trail.notes.append(
-            f"Drift: the scales of version {champion.version} would clip at most "
-            f"{worst['clipped_share']:.3%} of a variable's values, in {worst['variable']!r}."
-        )
+    share, variable = max(((row["clipped_share"], row["variable"]) for row in shares), default=(0, ""))
+    clipped = f"{share:.3%} of {variable!r}, and no more of any other variable" if share else "none of this data"
+    trail.notes.append(f"Drift: the scales of version {champion.version} would clip {clipped}.")
 
 
 def register(trail: Trail, model: str, target: str, *, after: State[None]) -> None:

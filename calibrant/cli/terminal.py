@@ -1,5 +1,6 @@
 """What the terminal shows while a run is going."""
 
+import logging
 import os
 import sys
 import threading
@@ -23,6 +24,8 @@ def only_our_output() -> Iterator[None]:
         with warnings.catch_warnings():
             if not os.environ.get("CALIBRANT_DEBUG"):
                 warnings.simplefilter("ignore")
+                # Else Prefect complains of each log line that its server does not take.
+                logging.raiseExceptions = False
                 os.environ.update(HF_HUB_VERBOSITY="error")
             yield
     finally:

@@ -2,15 +2,18 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from calibrant.errors import CalibrantError, explain, redact
+from calibrant.errors import DISK_FULL, CalibrantError, explain, redact
 from calibrant.services.children import LOOPBACK, Child, server_child
 from calibrant.services.served import prefect_folder, served
 from calibrant.store.locks import locked
+
+FULL_BELOW_BYTES = 1 << 20
 
 
 def secret_file(home: Path) -> Path:
@@ -48,7 +51,13 @@ def prefect_session(home: Path) -> Iterator[None]:
         addresses = served(home)
         url = (addresses and addresses.prefect) or stack.enter_context(prefect_server(home)).url
         stack.enter_context(connected(home, url))
-        yield
+        try:
+            yield
+        except CalibrantError as error:
+            # All that the server says of a database that cannot grow is "Internal Server Error".
+            if error.exit_code == 1 and shutil.disk_usage(home).free < FULL_BELOW_BYTES:
+                error.args = (DISK_FULL,)
+            raise
 
 
 def plain_links() -> dict[str, str]:

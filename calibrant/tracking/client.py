@@ -37,8 +37,7 @@ def experiment_id(client: MlflowClient, home: Path, name: str) -> str:
         is_served = client.tracking_uri.startswith(("http", "databricks"))
         try:
             location = None if is_served else (mlflow_folder(home) / "artifacts").as_uri()
-            # Without the tag, the UI opens on its pages for language-model apps, which are empty here.
-            return str(client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"}))
+            return str(client.create_experiment(name, location))
         except MlflowException:
             experiment = client.get_experiment_by_name(name)
             if experiment is None:
