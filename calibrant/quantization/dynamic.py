@@ -15,7 +15,7 @@ ZERO_POINTS = np.array([1, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224], n
 POSITIONS = 768
 HEADROOM = 1.1
 # What one more pass over the variable must save of its error.
-WORTH_A_PASS = 0.6
+WORTH_A_PASS = 0.3
 
 
 def dynamic_encoding(

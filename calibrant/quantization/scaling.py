@@ -15,7 +15,7 @@ from calibrant.quantization.materials import Materials
 from calibrant.quantization.matrices import per_row, to_matrices
 from calibrant.quantization.rounding import Floats
 
-SAMPLED_OUTPUTS = 48
+WIDEST_OUTPUTS, OTHER_OUTPUTS = 16, 32
 # What an extra operator at run time must save of a variable's error.
 WORTH_FACTORS = 0.07
 WORTH_SHIFTS = 0.2
@@ -71,13 +71,23 @@ def _readers(materials: Materials, family: Family, profiles: dict[int, Profile])
             gains = np.einsum("gkn,gkn->gk", matrices, matrices)
             if (power := float(np.vdot(gains, variance))) > 1e-30:
                 np.add.at(importance, slots, gains / power)
-                some = matrices[:, :, :: math.ceil(matrices.shape[2] / SAMPLED_OUTPUTS)]
-                weight = math.sqrt(matrices.shape[2] / some.shape[2] / power)
-                readers.append(Reader(some * np.float32(weight), slots, variance, materials.bound(layer)))
+                some = _some_outputs(matrices, per_row(layer, profile.extremes[2].sum(0))) / np.float32(math.sqrt(power))
+                readers.append(Reader(some, slots, variance, materials.bound(layer)))
     if not readers:
         largest = max(float(profile.extremes.max()) for profile in profiles.values())
         importance += 1 / max(largest, 1e-12) ** 2
     return readers, importance + LEAST_IMPORTANCE * importance.mean()
+
+
+def _some_outputs(matrices: Floats, widths: Floats) -> Floats:
+    """The outputs whose steps factors would widen most, and a few that stand for all the others."""
+    if matrices.shape[2] <= WIDEST_OUTPUTS + OTHER_OUTPUTS:
+        return matrices
+    order = np.argsort(-np.einsum("gkn,gkn,gk->n", matrices, matrices, np.square(widths)), kind="stable")
+    others = order[WIDEST_OUTPUTS:]
+    picked = others[(2 * np.arange(OTHER_OUTPUTS) + 1) * len(others) // (2 * OTHER_OUTPUTS)]
+    share = np.float32(math.sqrt(len(others) / OTHER_OUTPUTS))
+    return np.concatenate([matrices.take(order[:WIDEST_OUTPUTS], 2), matrices.take(picked, 2) * share], 2)
 
 
 def _best_solution(
