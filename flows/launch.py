@@ -1,5 +1,6 @@
 """Starts the flow for the command line and for Python. Whatever takes time to start is started first."""
 
+import gc
 import importlib
 import logging
 import sys
@@ -26,7 +27,9 @@ def launch(job: Job, in_memory: Mapping[str, object] | None = None, *, owns_proc
     with open_run(job, in_memory) as run, ExitStack() as stack:
         if not is_nested:
             stack.enter_context(_one_session)
-        with quick_imports(owns_process=owns_process):
+        if not (owns_process or gc.get_freeze_count()):
+            stack.callback(gc.unfreeze)
+        with quick_imports():
             if not is_nested:
                 stack.enter_context(_quiet_session(job.home))
             from calibrant.flows.inputs import read_ahead

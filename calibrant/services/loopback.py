@@ -31,15 +31,14 @@ def end_with_parent() -> None:
 
 
 @contextmanager
-def quick_imports(*, owns_process: bool = True) -> Iterator[None]:
+def quick_imports() -> Iterator[None]:
     """Imports make objects that live for ever, and looking for garbage among them takes a third of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if owns_process:
-            gc.freeze()
+        gc.freeze()
         if was_enabled:
             gc.enable()
 
