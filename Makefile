@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --compile --constraint constraints.txt --editable
 
-.PHONY: demo test lint docs constraints
+.PHONY: demo test lint docs benchmark constraints
 
 demo: $(VENV)/installed
 	$(BIN)/calibrant run conf/demo.yaml
@@ -19,6 +19,10 @@ lint: $(VENV)/installed-dev
 
 docs: $(VENV)/installed
 	$(BIN)/python -m calibrant.config.manual > docs/configuration.md
+
+# DATA is the folder that docs/benchmarks.md describes. It is needed until the cases are built.
+benchmark: $(VENV)/installed
+	$(BIN)/python benchmarks/run.py --overheads $(if $(DATA),--data "$(DATA)")
 
 # Pins what is installed now. Upgrade in $(VENV) first, and test.
 constraints:
