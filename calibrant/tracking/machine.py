@@ -6,7 +6,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from numpy._core._multiarray_umath import __cpu_features__
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 
 @cache

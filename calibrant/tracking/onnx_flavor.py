@@ -15,7 +15,7 @@ import yaml
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
-from mlflow.types import Schema, TensorSpec
+from mlflow.types import ColSpec, Schema, TensorSpec
 
 ENVIRONMENTS = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
 
@@ -57,7 +57,7 @@ def _write_environments(folder: Path, python: str) -> None:
 
 def _schema(ports: list[dict[str, Any]]) -> Schema | None:
     """MLflow can describe only tensors of a known rank."""
-    specs = []
+    specs: list[ColSpec | TensorSpec] = []
     for port in ports:
         if port["shape"] is None:
             return None
