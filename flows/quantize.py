@@ -96,7 +96,7 @@ def calibrate(trail: Trail, inputs: Inputs) -> Calibrated:
     choosing_reference, gate_reference = (wait() for wait in references)
     graph = graphs.check_passes(trail, source=source, passes=passes, rows=splits.statistics)
 
-    rows = min(len(Dataset(trail.run.store, splits.statistics)), job.calibration.max_rows)
+    rows = len(Dataset(trail.run.store, splits.statistics))
     count = math.ceil(rows / job.execution.shard_rows)
     started = [
         quantization.collect_statistics.named(f"calibrate-{index + 1}" if index else "calibrate").start(

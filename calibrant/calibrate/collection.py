@@ -28,8 +28,8 @@ def collect_statistics(
 ) -> Ref:
     planned, dataset = Plan.get(store, plan), Dataset(store, rows)
     probe = Probe(store, graph, values=(each.value for each in planned.variables), shapes=counted_values(planned))
-    total = min(len(dataset), options.max_rows)
-    batches = dataset.batches(_batch_size(probe, dataset, options), limit=options.max_rows, shard=shard)
+    total = len(dataset)
+    batches = dataset.batches(_batch_size(probe, dataset, options), shard=shard)
     with TemporaryDirectory(dir=store.scratch) as folder:
         collector = _Collector(planned, Path(folder), options.sampled_positions, total)
         for batch in track(batches, "Calibrating", math.ceil(total / shard[1]), len):

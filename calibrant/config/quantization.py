@@ -24,8 +24,6 @@ class CalibrationOptions(Section):
     """The most rows in one run of the model. Scales do not depend on it."""
     memory_limit_mb: int = Field(128, ge=1)
     """Batches shrink until their activations fit in this much memory."""
-    max_rows: int = Field(1024, ge=1)
-    """The most rows that statistics are taken from, chosen by their content's hash."""
     sampled_positions: int = Field(4096, ge=64)
     """Tokens or pixels kept per variable, for choosing ranges and for error-feedback rounding."""
 

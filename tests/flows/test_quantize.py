@@ -118,7 +118,7 @@ def test_a_damaged_artifact_is_made_again(tiny_run, rerun, home):
 
 def test_several_targets_share_the_calibration_and_get_a_run_and_a_file_each(rerun, tmp_path):
     targets = ["ort-cpu", "openvino", "tensorrt"]
-    result = rerun(target=targets, out=tmp_path / "{target}.onnx", **{"calibration.max_rows": 100})
+    result = rerun(target=targets, out=tmp_path / "{target}.onnx", **{"calibration.sampled_positions": 2048})
     assert [(outcome.target, outcome.passed) for outcome in result.outcomes] == [(name, True) for name in targets]
     assert len({outcome.step("calibrate").key for outcome in result.outcomes}) == 1
     assert len({outcome.mlflow_run_id for outcome in result.outcomes}) == 3
