@@ -21,7 +21,9 @@ Seen = dict[str, list[NDArray[Any]]]
 
 
 class Probe:
-    def __init__(self, store: Store, graph: Ref, *, values: Iterable[str], shapes: Iterable[str]) -> None:
+    def __init__(
+        self, store: Store, graph: Ref, *, values: Iterable[str], shapes: Iterable[str], threads: int = 0
+    ) -> None:
         model = get_graph(store, graph)
         self._editor = Editor(model)
         scans_to_loops(self._editor)
@@ -29,7 +31,7 @@ class Probe:
         self._named = values_by_name(model)
         self._values = {name: self._expose(self._named[name], ir.DataType.FLOAT) for name in dict.fromkeys(values)}
         self._shapes = {name: self._expose(self._shape_of(name), ir.DataType.INT64) for name in dict.fromkeys(shapes)}
-        options = session_options()
+        options = session_options(threads)
         # Packing would hold a second copy of each weight, and memory patterns one plan for each batch shape.
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.enable_mem_pattern = False

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -74,17 +73,15 @@ def _record(width: int) -> np.dtype[Any]:
     return np.dtype([("key", "<u8"), ("position", "<u4"), ("scale", "<f4"), ("values", "<i2", (width,))])
 
 
-def append_sample(path: Path, sample: Sample) -> None:
+def to_records(sample: Sample) -> NDArray[Any]:
     """Positions with a value that is not finite are left out."""
     records = np.empty(len(sample.values), _record(sample.values.shape[1]))
     scale = np.maximum(np.abs(sample.values).max(1), np.float32(1e-30)) / _LARGEST
     with np.errstate(invalid="ignore"):
-        scaled = sample.values / scale[:, None]
-        records["values"] = np.rint(scaled, out=scaled)
+        np.rint(sample.values * (1 / scale)[:, None], out=records["values"], casting="unsafe")
     records["key"], records["position"], records["scale"] = sample.keys, sample.positions, scale
     finite = np.isfinite(scale)
-    with path.open("ab") as file:
-        file.write((records if finite.all() else records[finite]).data)
+    return records if finite.all() else records[finite]
 
 
 def read_sample(store: Store, stream: Stream) -> Sample:

@@ -17,7 +17,7 @@ from calibrant.validate.reference import Reference, reference_outputs
 
 # Multiplications for the whole step, which settle how many rows each measurement gets.
 BUDGET = 1e12
-FEWEST_ROWS, MOST_ROWS = 2, 24
+FEWEST_ROWS, MOST_ROWS = 2, 16
 
 
 class Sensitivity(Document):

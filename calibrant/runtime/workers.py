@@ -1,0 +1,27 @@
+"""Spreads a step's work over the cores."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_CORES = os.cpu_count() or 1
+# Each worker holds a batch's activations or a layer's covariance.
+WORKERS = min(_CORES, 4)
+THREADS_EACH = _CORES // WORKERS
+
+
+def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Results in order. Unlike `Executor.map`, it reads only a few items ahead."""
+    with ThreadPoolExecutor(WORKERS) as pool:
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 3 * WORKERS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
