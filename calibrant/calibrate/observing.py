@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calibrant.calibrate.probe import Probe, Seen
-from calibrant.calibrate.sampling import Floats, Indices, Sample, by_row, fold_of, patches, pick
+from calibrant.calibrate.sampling import Indices, Sample, by_row, fold_of, patches, pick
 from calibrant.calibrate.statistics import Range, to_records
 from calibrant.data.batch import Batch
 from calibrant.quantization.plan import Layer, Plan, Product, Variable
+from calibrant.quantization.rounding import Floats
 
 # A variable whose channels cannot be told apart is sampled by single values, so it takes more of them.
 SINGLE_VALUES_PER_POSITION = 16
@@ -69,7 +70,8 @@ class Observer:
                 np.maximum(seen.high[fold], high, out=seen.high[fold])
                 seen.count[fold] += len(row)
                 if visit in visits:
-                    positions = pick(key, len(row), quota, visit)
+                    # Classifiers read the first token, and decoders park their attention on it.
+                    positions = pick(key, len(row), quota, visit, with_first=variable.axis == -1 and quota > 1)
                     yield key, positions, row[positions]
 
     def _patches(self, layer: Layer, arrays: list[Floats], batch: Batch) -> Iterator[Picked]:
@@ -87,7 +89,7 @@ class Observer:
     def _spread(self, visits: int, share: float) -> tuple[set[int], int]:
         """Shares a row's quota among the iterations of a loop."""
         quota = math.ceil(self._positions * share)
-        return set(pick(np.uint64(0), visits, quota, 0).tolist()), math.ceil(quota / max(visits, 1))
+        return set(pick(np.uint64(0), visits, quota, 0, with_first=True).tolist()), math.ceil(quota / max(visits, 1))
 
 
 def counted_values(plan: Plan) -> list[str]:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant.calibrate.sampling import Floats, Sample, fold_of
+from calibrant.calibrate.sampling import Sample, fold_of
 from calibrant.calibrate.statistics import Range
 from calibrant.quantization.plan import Variable
+from calibrant.quantization.rounding import Floats
 
 BLOCKS = 32
 TAIL = 8

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import rel_entr
 
-from calibrant.calibrate.sampling import Floats
 from calibrant.config.quantization import FitOptions
+from calibrant.quantization.rounding import Floats
 
 LEVELS = 256
 BINS = 2048

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from calibrant.data.batch import Batch
 from calibrant.quantization.plan import Variable, Window
+from calibrant.quantization.rounding import Floats
 
-Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
 
@@ -59,14 +59,13 @@ def by_row(array: Floats, variable: Variable, batch: Batch) -> list[Floats]:
     return rows[: len(batch)]
 
 
-def pick(key: np.uint64, count: int, quota: int, salt: int) -> Indices:
-    """One position from each of `quota` equal stretches of `count`. The first is always among them."""
+def pick(key: np.uint64, count: int, quota: int, salt: int, *, with_first: bool = False) -> Indices:
+    """One position from each of `quota` equal stretches of `count`."""
     if count <= quota:
         return np.arange(count)
     stretches = np.arange(quota, dtype=np.uint64)
     offsets = scramble(key ^ scramble(stretches + np.uint64(salt * quota + 1))) / 2.0**64
-    # Classifiers read the first token, and decoders park their attention on it.
-    offsets[0] = 0
+    offsets[0] *= not with_first
     edges = np.arange(quota + 1) * count // quota
     return np.minimum(edges[:-1] + (offsets * np.diff(edges)).astype(np.intp), count - 1)
 

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from calibrant.calibrate.sampling import Floats, Sample
+from calibrant.calibrate.sampling import Sample
+from calibrant.quantization.rounding import Floats
 from calibrant.store.documents import Document, Record, get_table, put_table
 from calibrant.store.store import Ref, Store
 

@@ -21,7 +21,7 @@ WORTH_A_PASS = 0.3
 def dynamic_encoding(
     static: Encoding, variable: Variable, values: Floats, profile: Profile, readers: list[Reader], importance: Floats
 ) -> Encoding:
-    """Tries the static factors at full, half and no strength. Without `readers`, factors and shifts stay as they are."""
+    """Tries the static factors at full, half and no strength. Without `readers`, they and the shifts stay."""
     values = values[:: len(values) // POSITIONS | 1]
     weights = token_weights(values) / len(values)
     drafts = [static]

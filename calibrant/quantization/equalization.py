@@ -9,13 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from calibrant.calibrate.profile import Profile
+from calibrant.calibrate.sampling import Indices
 from calibrant.quantization.encoding import TOP
 from calibrant.quantization.rounding import Bound, Floats, reach
-
-Indices = NDArray[np.intp]
 
 STRETCHES = np.array([0.3, 0.42, 0.55, 0.67, 0.78, 0.89, 1, 1.15, 1.35, 1.6], np.float32)
 FLOOR_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.9, 0.97, 0.995)
@@ -96,7 +94,7 @@ class Equalizer:
     def _needs(self) -> Floats:
         """[view, slot]: the smallest factors under which nothing seen is clipped."""
         needs = np.zeros((3, len(self._importance)), np.float32)
-        shares = np.float32([0.5]) if self._symmetric else LOW_SHARES
+        shares = np.full(1, 0.5, np.float32) if self._symmetric else LOW_SHARES
         for extremes, slots in zip(self._extremes, self._slots, strict=True):
             options = np.maximum(extremes[:, None, 0] / shares[:, None], extremes[:, None, 1] / (1 - shares[:, None]))
             errors = np.square(options[2]) @ self._importance[slots]

@@ -36,7 +36,8 @@ def fit_layers(
                 encodings[rung] |= by_variable
         fit = partial(fit_weights, materials, encodings)
         results = list(track(in_parallel(fit, batches), "Rounding weights", len(batches)))
-    weights, effects = ([each for result in results for each in result[part]] for part in (0, 1))
+    weights = [each for rounded, _ in results for each in rounded]
+    effects = [each for _, found in results for each in found]
     return put_fit(store, materials.plan, encodings, weights, effects)
 
 

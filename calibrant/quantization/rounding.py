@@ -5,13 +5,13 @@ saturate while each pair's positive weights sum to at most 128, and its negative
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import cholesky
 
-Floats = NDArray[np.float32]
+Floats = NDArray[np.floating[Any]]
 Bound = Literal["pairs", "7-bit", "8-bit"]
 
 PAIR_LIMIT = 128
@@ -93,7 +93,7 @@ def choose_steps(matrices: Floats, bound: Bound, variance: Floats | None) -> Flo
     reaches = reach(matrices, bound)
     full = reaches.max(1, keepdims=True)
     if variance is None:
-        return full
+        return np.asarray(full)
     loudness = np.add.reduceat(variance, np.arange(0, variance.shape[1], 2), 1) / 2 if bound == "pairs" else variance
     group, row, column = np.nonzero(reaches > full * np.float32(_SHRINKS[-1]))
     outputs = full.shape[2]

@@ -41,7 +41,7 @@ def encode_family(materials: Materials, family: Family) -> Encodings:
     readers, importance = _readers(materials, family, profiles)
     solution = _best_solution(materials, family, members, readers, importance)
     factors = solution.factors / np.float32(np.median(solution.factors))
-    encodings = {}
+    encodings: dict[int, Encoding] = {}
     for group, span in zip(scales, solution.spans, strict=True):
         drafts = {i: Encoding(1, 0, factors[family.slots[i]], solution.shifts[family.slots[i]]) for i in group}
         low, high = span * [-1, 1] * np.median(solution.factors)
@@ -71,7 +71,9 @@ def _readers(materials: Materials, family: Family, profiles: dict[int, Profile])
             gains = np.einsum("gkn,gkn->gk", matrices, matrices)
             if (power := float(np.vdot(gains, variance))) > 1e-30:
                 np.add.at(importance, slots, gains / power)
-                some = _some_outputs(matrices, per_row(layer, profile.extremes[2].sum(0))) / np.float32(math.sqrt(power))
+                some = _some_outputs(matrices, per_row(layer, profile.extremes[2].sum(0))) / np.float32(
+                    math.sqrt(power)
+                )
                 readers.append(Reader(some, slots, variance, materials.bound(layer)))
     if not readers:
         largest = max(float(profile.extremes.max()) for profile in profiles.values())

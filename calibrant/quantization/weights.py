@@ -34,7 +34,7 @@ def fit_weights(
     materials: Materials, encodings: Encodings, batch: list[list[Layer]]
 ) -> tuple[list[Rounded], list[Effect]]:
     """`batch` has the users of each weight. Several weights come together only if they have one and the same input."""
-    observed = [layer for layer in batch[0] if layer.reads in materials.statistics.variables]
+    observed = [layer for layer in batch[0] if materials.is_reached(layer)]
     if not observed:
         return [_round_blindly(materials, layers[0]) for layers in batch], []
     has_bias = all(layer.has_bias for layers in batch for layer in layers)
@@ -87,7 +87,7 @@ def _bias_floor(materials: Materials, encodings: Mapping[int, Encoding], layer: 
     """An integer Conv's bias is int32, in units of the input's scale times the weight's step."""
     source = encodings[layer.source]
     bias = np.abs(bias_of(materials.nodes[layer.node], layer.shape[0])[0])
-    if layer.writes in encodings:
+    if layer.writes is not None and layer.writes in encodings:
         bias += np.abs(encodings[layer.writes].shifts)
     if source.has_shifts:
         bias += np.abs(per_row(layer, source.shifts)[:, None] @ matrices).reshape(-1)
@@ -134,7 +134,8 @@ class _Restored:
         """[groups, vector, row] by the rounded weight, which is never held in float as a whole."""
         parts = _chunks(self.integers.shape[2], self.factors.size)
         scaled = vectors / self.factors[:, None]
-        return np.concatenate([scaled @ self.integers[:, :, part].astype(np.float32) for part in parts], 2) * self.steps
+        products = [scaled @ self.integers[:, :, part].astype(np.float32) for part in parts]
+        return np.asarray(np.concatenate(products, 2) * self.steps)
 
 
 def _effect(

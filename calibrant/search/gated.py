@@ -76,9 +76,9 @@ class GatedGraph:
         return value
 
     def _lift(self, weight: ir.Value) -> None:
-        assert weight.graph is not None and weight.name and weight.const_value is not None
+        assert weight.graph is not None and weight.name
         self._idle[weight.name] = np.asarray(constant_of(weight))
-        weight.type, weight.shape = ir.TensorType(ir.DataType.FLOAT), weight.const_value.shape
+        weight.type, weight.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape(self._idle[weight.name].shape)
         del weight.graph.initializers[weight.name]
         weight.const_value = None
         self._editor.model.graph.inputs.append(weight)
