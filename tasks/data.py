@@ -5,6 +5,7 @@ from typing import Any
 
 from calibrant.config.reading import ReadOptions
 from calibrant.data import loading, splitting
+from calibrant.errors import CalibrantError
 from calibrant.graph.signature import Signature
 from calibrant.store.store import Ref, Store
 from calibrant.tasks.step import Step
@@ -23,9 +24,12 @@ class Samples:
 
 def _load_data(store: Store, *, source: Ref, samples: Samples, options: ReadOptions, metric: str) -> Ref:
     """Reads the samples into rows that the source model can run."""
-    return loading.load_data(
+    rows = loading.load_data(
         store, samples.data, signature=samples.signature, model=samples.model, options=options, metric=metric
     )
+    if loading.data_digest(samples.data, model=samples.model, options=options) not in (None, samples.digest):
+        raise CalibrantError(f"{samples.data} changed while it was being read. Run the job again.")
+    return rows
 
 
 def _data_content(arguments: dict[str, Any]) -> dict[str, object]:

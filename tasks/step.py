@@ -94,5 +94,13 @@ def _work(
     if step_key(step.name, inputs) != key:
         raise CalibrantError("A Dask worker has another version of Calibrant or its libraries. Install the same ones.")
     store = ClaimingStore(home)
+
+    def make() -> Ref:
+        artifact = step.function(store, **arguments)
+        # Or the new content would be recorded under the old content's key.
+        if step.local and step_key(step.name, step.identify(arguments)) != key:
+            raise CalibrantError(f"A file changed while the step {step.name} was reading it. Run the job again.")
+        return artifact
+
     with returning_memory():
-        return perform(store, step.name, inputs, lambda: step.function(store, **arguments), maker, step.lasting)
+        return perform(store, step.name, inputs, make, maker, step.lasting)

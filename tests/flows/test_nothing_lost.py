@@ -7,14 +7,23 @@ import shutil
 import subprocess
 from contextlib import suppress
 
+import numpy as np
+import onnx
 import psutil
 import pytest
-from support.flow import calibrant, command_line, write_tiny_job
+from support.flow import calibrant, command_line, tiny_model, tiny_samples, write_tiny_job
 from support.serving import all_ended, eventually, mlflow_of, mlflow_runs
 
+from calibrant import progress
+from calibrant.config.loading import load_job
+from calibrant.errors import CalibrantError
+from calibrant.flows.inputs import read_inputs
 from calibrant.services.mlflow_server import mlflow_server
 from calibrant.store.claims import ClaimingStore
+from calibrant.store.steps import all_steps
 from calibrant.store.verification import verify_store
+from calibrant.tasks.run import open_run
+from calibrant.tasks.trail import Trail
 
 # Each round kills one job up to four times, and then lets it finish. Raise it for a long trial.
 KILL_ROUNDS = int(os.environ.get("CALIBRANT_TEST_KILL_ROUNDS", "1"))
@@ -112,6 +121,24 @@ def test_verify_finds_damage_and_a_run_rebuilds_it(tmp_path, tiny_run, expected,
     assert [step["name"] for step in again.json["steps"] if not step["reused"]] == ["load-model", "emit"]
     assert (tmp_path / "int8.onnx").read_bytes() == expected
     assert calibrant("verify", "--home", home).code == 0
+
+
+@pytest.mark.parametrize("step", ["load-model", "load-data"])
+def test_a_file_that_changes_after_it_was_hashed_is_not_recorded_under_the_old_hash(tmp_path, home, step):
+    job = load_job(write_tiny_job(tmp_path, home=home))
+
+    def replace_files(title, done, total):
+        if title == step:
+            onnx.save(tiny_model(1), tmp_path / "model.onnx")
+            np.savez(tmp_path / "data.npz", **tiny_samples(seed=1))
+
+    progress.listeners.append(replace_files)
+    try:
+        with open_run(job) as run, pytest.raises(CalibrantError, match="changed while"):
+            read_inputs(Trail(run), job.model[0])
+    finally:
+        progress.listeners.remove(replace_files)
+    assert step not in {record.name for record in all_steps(run.store)}
 
 
 def test_a_full_disk_is_one_message_and_finished_steps_are_kept(tmp_path, home, expected, prefect):
