@@ -1,6 +1,6 @@
 """Finds the operators through which a Conv's 8-bit result can reach another Conv without becoming float."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from calibrant.graph.agnostic import marked_ports
 from calibrant.graph.constants import constant_of, scalar_of
 from calibrant.graph.groups import Groups
-from calibrant.graph.scopes import input_at, is_op, walk
+from calibrant.graph.scopes import input_at, is_op
 from calibrant.quantization.layers import clamped, name_of
 from calibrant.quantization.plan import Clamp, Link
 
@@ -31,8 +31,8 @@ class Passage:
 Way = TypeVar("Way", Passage, Link)
 
 
-def find_passages(graph: ir.Graph, conv_inputs: set[str], conv_outputs: set[str]) -> list[Passage]:
-    passages = [passage for node in walk(graph) if node.domain == "" for passage in _passages(node)]
+def find_passages(nodes: Iterable[ir.Node], conv_inputs: set[str], conv_outputs: set[str]) -> list[Passage]:
+    passages = [passage for node in nodes if node.domain == "" for passage in _passages(node)]
     return integer_passages(passages, conv_inputs, conv_outputs)
 
 
@@ -94,7 +94,8 @@ def _keeps_channels(node: ir.Node) -> bool:
     if is_op(node, "Resize"):
         cropping = node.attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize"
         scales = constant_of(input_at(node, 2))
-        spatial = scales is None or scales.size == 0 or scales[1] == 1
+        # ONNX Runtime overlooks `axes` when it changes the layout of a chain.
+        spatial = "axes" not in node.attributes and (scales is None or scales.size == 0 or scales[1] == 1)
         return node.attributes.get_string("mode", "nearest") == "nearest" and spatial and not cropping
     if is_op(node, "Pad"):
         pads, fill = constant_of(node.inputs[1]), input_at(node, 2)

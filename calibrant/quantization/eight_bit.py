@@ -21,7 +21,7 @@ from calibrant.quantization.conversions import (
 from calibrant.quantization.cursor import Cursor, reroute
 from calibrant.quantization.encoding import Encoding
 from calibrant.quantization.families import RESCALING
-from calibrant.quantization.folding import Sink
+from calibrant.quantization.folding import UNCHANGED, Change, Sink
 from calibrant.quantization.plan import Clamp, Link, Plan
 
 
@@ -77,14 +77,18 @@ class EightBit:
             self._simulated[index] = self._after(integers)("DequantizeLinear", integers, *self.grid(index))
         return self._simulated[index]
 
-    def make_native(self, index: int, integers: ir.Value, clamp: Clamp | None = None) -> None:
+    def make_native(
+        self, index: int, integers: ir.Value, clamp: Clamp | None = None, change: Change = UNCHANGED
+    ) -> None:
         """Declares that the value now holds the variable in 8 bits. Its readers get a float copy, until rewired."""
         variable, encoding = self._plan.variables[index], self._encodings[index]
+        factors, shifts = change
+        changed = replace(encoding, factors=encoding.factors / factors, shifts=(encoding.shifts - shifts) / factors)
 
         def write_copy() -> ir.Value:
             write = self._after(integers)
             self._integers[index] = clamp_integers(write, integers, variable, encoding, clamp)
-            return dequantize(write, self._integers[index], variable, encoding)
+            return dequantize(write, self._integers[index], variable, changed)
 
         reroute(self._values[variable.value], write_copy)
         integers.type = self._integers[index].type = ir.TensorType(ir.DataType.UINT8)
@@ -118,6 +122,9 @@ class EightBit:
             body.outputs[place].type = ir.TensorType(ir.DataType.UINT8)
         if is_op(node, "Sum"):
             node.op_type = "Add"
+        if is_op(node, "AveragePool"):
+            # They are all 1, and ONNX Runtime would hand them to a kernel that refuses the attribute.
+            node.attributes.pop("dilations", None)
         if is_op(node, "Pad"):
             node.resize_inputs(3)
             node.replace_input_with(2, self._editor.constant(self.grid(link.inputs[0])[1], f"{node.name}_fill"))

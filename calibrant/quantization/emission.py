@@ -13,14 +13,13 @@ from calibrant.quantization.cursor import Cursor
 from calibrant.quantization.eight_bit import EightBit
 from calibrant.quantization.encoding import Encoding
 from calibrant.quantization.fit import Fitted
-from calibrant.quantization.folding import find_sink
+from calibrant.quantization.folding import UNCHANGED, Change, find_sink
 from calibrant.quantization.forms import Site, float_operator, integer_conv, integer_matmul
 from calibrant.quantization.held_weights import HeldWeight, variant_for
 from calibrant.quantization.layers import bias_of
 from calibrant.quantization.matrices import along_outputs
 from calibrant.quantization.plan import INTEGER_RUNGS, Layer, Plan, Rung
 from calibrant.quantization.region import integer_region
-from calibrant.quantization.rounding import Floats
 from calibrant.quantization.tags import note_rescaled, tag
 from calibrant.search.choice import Choice
 from calibrant.store.graphs import get_graph, put_graph
@@ -66,15 +65,16 @@ class _Emitter:
             for layer in plan.layers
             if layer.kind in ("dense", "conv")
         }
-        # By layer: its output becomes (output - shifts) / factors.
-        self.changes: dict[str, tuple[Floats, Floats]] = {}
+        self.changes: dict[str, Change] = {}
 
     def rewrite(self) -> None:
         self._fold()
         for layer in self.plan.layers:
             if layer.writes in self.region.native and self.rungs[layer.name] == "static":
+                # The kernel's result has its own encoding, so what was folded into the layer goes to its float copy.
+                folded, result = self.changes.get(layer.name, UNCHANGED), self.nodes[layer.node].outputs[0]
+                self.eight_bit.make_native(layer.writes, result, layer.clamp, folded)
                 self._change_output(layer, self.fitted.encodings[layer.writes])
-                self.eight_bit.make_native(layer.writes, self.nodes[layer.node].outputs[0], layer.clamp)
         for link in self.region.links:
             self.eight_bit.wire_outputs(link)
         for layer in self.plan.layers:
@@ -154,7 +154,7 @@ class _Emitter:
         if rung in INTEGER_RUNGS or (rung == "weights" and layer.has_bias):
             effect = self.fitted.effects.get((layer.name, self.weights[layer.weight].rounded.variant))
             bias = bias if effect is None else bias + effect.bias(rung)
-        factors, shifts = self.changes.get(layer.name, (np.float32(1), np.float32(0)))
+        factors, shifts = self.changes.get(layer.name, UNCHANGED)
         gain = np.broadcast_to(1 / factors, bias.shape)
         return Site(self.editor, layer, self.nodes[layer.node], gain, (bias - shifts) * gain)
 

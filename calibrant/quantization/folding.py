@@ -1,17 +1,24 @@
 """Finds where a variable's factors and shifts can be applied for free: in the constants of what makes it."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from calibrant.graph.constants import tensor_of
 from calibrant.graph.scopes import input_at, is_op, producer_of
 from calibrant.quantization.layers import weight_shape
 from calibrant.quantization.plan import Layer, Variable
+from calibrant.quantization.rounding import Floats
 
 SWAP_HEADS = [0, 2, 1, 3]
 LONGEST_PATH = 8
+
+Change = tuple[Floats, Floats]
+"""Factors and shifts, by channel: a layer's output becomes (output - shifts) / factors."""
+UNCHANGED: Change = np.ones(1, np.float32), np.zeros(1, np.float32)
 
 
 @dataclass(frozen=True)
@@ -63,19 +70,21 @@ def _trace(value: ir.Value, variable: Variable, layers: Mapping[str, Layer], rea
     node = value.producer()
     if node is None:
         return None
-    if variable.axis == -1 and is_op(node, "LayerNormalization", "RMSNormalization", "Mul"):
-        constants = [weight_shape(each) for each in node.inputs if tensor_of(each) is not None]
-        one_variable = len(constants) == sum(each is not None for each in node.inputs) - 1
-        if (
-            one_variable
-            and set(constants) == {(variable.channels,)}
-            and (is_op(node, "Mul") or tensor_of(node.inputs[1]))
-        ):
-            return Sink(node, shifts=is_op(node, "LayerNormalization"))
+    if variable.axis == -1 and value is node.outputs[0] and _scales_channels(node, variable.channels):
+        return Sink(node, shifts=is_op(node, "LayerNormalization"))
     for source, keeps_shifts in _sources(node, variable) if reach else ():
         if source is not None and len(_readers(source)) == 1 and (sink := _trace(source, variable, layers, reach - 1)):
             return replace(sink, shifts=sink.shifts and keeps_shifts)
     return None
+
+
+def _scales_channels(node: ir.Node, channels: int) -> bool:
+    """Whether the node ends by multiplying each channel by a constant, and perhaps adding another."""
+    if is_op(node, "LayerNormalization", "RMSNormalization"):
+        return all(each is None or weight_shape(each) == (channels,) for each in node.inputs[1:])
+    return is_op(node, "Mul") and {weight_shape(each) for each in node.inputs if tensor_of(each) is not None} == {
+        (channels,)
+    }
 
 
 def _sources(node: ir.Node, variable: Variable) -> list[tuple[ir.Value | None, bool]]:
@@ -85,11 +94,11 @@ def _sources(node: ir.Node, variable: Variable) -> list[tuple[ir.Value | None, b
     if is_op(node, "Mul") and variable.axis == -1:
         return [(each, False) for each in node.inputs]
     if is_op(node, "Reshape") and variable.axis == -1:
-        return _attention_values(node)
+        return _attention_values(node, variable.channels)
     return []
 
 
-def _attention_values(merge: ir.Node) -> list[tuple[ir.Value | None, bool]]:
+def _attention_values(merge: ir.Node, channels: int) -> list[tuple[ir.Value | None, bool]]:
     """values -> Reshape -> Transpose -> MatMul(attention, .) -> Transpose -> Reshape"""
     back = producer_of(merge.inputs[0], "Transpose")
     mix = producer_of(back and back.inputs[0], "MatMul")
@@ -101,6 +110,15 @@ def _attention_values(merge: ir.Node) -> list[tuple[ir.Value | None, bool]]:
         return []
     if any(len(_readers(step.outputs[0])) != 1 for step in (back, mix, forth, split)):
         return []
+    # Otherwise the attention would mix one channel with another.
+    if not (_ends_in(split, 2, channels) and _ends_in(merge, 1, channels)):
+        return []
     softmax = producer_of(input_at(mix, 0), "Softmax")
     # Only weights that sum to 1 hand a shift on unchanged.
     return [(split.inputs[0], softmax is not None and softmax.attributes.get_int("axis", -1) in (-1, 3))]
+
+
+def _ends_in(node: ir.Node, axes: int, size: int) -> bool:
+    """Whether the last axes of the node's result are known to hold that many elements together."""
+    known = [each for each in (node.outputs[0].shape or ())[-axes:] if isinstance(each, int)]
+    return len(known) == axes and math.prod(known) == size

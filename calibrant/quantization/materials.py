@@ -49,6 +49,10 @@ class Materials:
         """Whether the variable was observed, and this target may hold it in 8 bits."""
         return variable in self.statistics.variables and (self.target.integer_chains or bool(self.readers[variable]))
 
+    def is_reached(self, layer: Layer) -> bool:
+        """A layer in a branch that was never taken may read a value that was observed outside it."""
+        return layer.reads in self.statistics.variables and self.statistics.multiplies[layer.name] > 0
+
     def sample(self, variable: int) -> Sample:
         return read_sample(self.store, self.statistics.variables[variable])
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from calibrant.config.quantization import LayerOptions
 from calibrant.errors import InputError
 from calibrant.graph.origins import matches, origins_of
-from calibrant.graph.scopes import is_op, values_by_name, walk
+from calibrant.graph.scopes import is_op, producer_of, values_by_name, walk
 from calibrant.quantization.layers import find_layers, name_of, weight_shape
 from calibrant.quantization.plan import Layer, Plan, Product
 from calibrant.quantization.variables import assign_variables
@@ -20,13 +20,14 @@ from calibrant.store.store import Ref, Store
 def plan_layers(store: Store, *, graph: Ref, options: LayerOptions) -> Ref:
     model = get_graph(store, graph)
     values = values_by_name(model)
-    layers = _exclude(find_layers(model.graph), options.exclude, model.graph)
+    layers = _exclude(find_layers(model.graph), options.exclude, model.graph, values)
     if all(layer.excluded for layer in layers):
         cause = (
             "every layer is excluded" if layers else "it has no Conv, MatMul, Gemm, LSTM or table with float weights"
         )
         raise InputError(f"The model has nothing to quantize: {cause}.")
-    layers, variables, links = assign_variables(model.graph, values, _settle_shared_weights(layers))
+    allowed = [node for node in walk(model.graph) if not matches(origins_of(node), options.exclude)]
+    layers, variables, links = assign_variables(allowed, values, _settle_shared_weights(layers))
     planned = {layer.weight for layer in layers}
     others = (weight_shape(value) for name, value in values.items() if name not in planned)
     return Plan(
@@ -38,13 +39,21 @@ def plan_layers(store: Store, *, graph: Ref, options: LayerOptions) -> Ref:
     ).put(store)
 
 
-def _exclude(layers: list[Layer], patterns: tuple[str, ...], graph: ir.Graph) -> list[Layer]:
+def _exclude(
+    layers: list[Layer], patterns: tuple[str, ...], graph: ir.Graph, values: dict[str, ir.Value]
+) -> list[Layer]:
     for pattern in patterns:
         if not any(matches(origins_of(node), [pattern]) for node in walk(graph)):
             near = difflib.get_close_matches(pattern, [name for layer in layers for name in layer.origins], 1)
             hint = f"Did you mean {near[0]!r}?" if near else "`calibrant inspect MODEL` lists the layers."
             raise InputError(f"The excluded name {pattern!r} matches nothing in the model. {hint}")
-    return [layer.model_copy(update={"excluded": matches(layer.origins, patterns)}) for layer in layers]
+
+    def names(layer: Layer) -> tuple[str, ...]:
+        """A MatMul and the Add of its bias are one layer."""
+        bias = producer_of(values[layer.output], "Add", "Sum")
+        return layer.origins + (origins_of(bias) if bias else ())
+
+    return [layer.model_copy(update={"excluded": matches(names(layer), patterns)}) for layer in layers]
 
 
 def _settle_shared_weights(layers: list[Layer]) -> list[Layer]:

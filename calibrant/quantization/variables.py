@@ -14,13 +14,14 @@ from calibrant.quantization.plan import Clamp, Layer, Link, Variable
 
 
 def assign_variables(
-    graph: ir.Graph, values: dict[str, ir.Value], layers: list[Layer]
+    nodes: list[ir.Node], values: dict[str, ir.Value], layers: list[Layer]
 ) -> tuple[list[Layer], list[Variable], list[Link]]:
+    """`nodes` are those that may become links."""
     kernels = [layer for layer in layers if not (layer.excluded or layer.limit)]
     convs = [layer for layer in kernels if layer.kind == "conv"]
-    passages = find_passages(graph, {layer.input for layer in convs}, {layer.output for layer in convs})
-    channels = _count_channels(convs, passages, values)
+    passages = find_passages(nodes, {layer.input for layer in convs}, {layer.output for layer in convs})
     ranks = {name: len(layer.shape) for layer in convs for name in (layer.input, layer.output)}
+    channels = _count_channels(convs, passages, values, ranks)
     for chain in partition(channels, [(*each.inputs, *each.outputs) for each in passages]):
         ranks |= dict.fromkeys(chain, max(ranks.get(name, 2) for name in chain))
     variables = [
@@ -59,7 +60,9 @@ def assign_variables(
     return [tied(layer) for layer in layers], variables, links
 
 
-def _count_channels(convs: list[Layer], passages: list[Passage], values: dict[str, ir.Value]) -> dict[str, int]:
+def _count_channels(
+    convs: list[Layer], passages: list[Passage], values: dict[str, ir.Value], ranks: dict[str, int]
+) -> dict[str, int]:
     """Each value's channels, or 1 throughout a chain in which they cannot be followed."""
     counts = {layer.input: input_channels(layer) for layer in convs}
     counts |= {layer.output: layer.shape[0] for layer in convs}
@@ -80,7 +83,8 @@ def _count_channels(convs: list[Layer], passages: list[Passage], values: dict[st
     for layer in convs:
         sharers[layer.weight].append(layer.input)
     for chain in partition(counts, [*((*each.inputs, *each.outputs) for each in passages), *sharers.values()]):
-        if not lost.isdisjoint(chain):
+        # An Add of two ranks lines up their last axes, and not their channels.
+        if not lost.isdisjoint(chain) or len({ranks[name] for name in chain if name in ranks}) > 1:
             counts |= dict.fromkeys(chain, 1)
     return counts
 

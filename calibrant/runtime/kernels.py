@@ -47,12 +47,12 @@ def integer_kernels(store: Store, graph: Ref, runtime: Runtime) -> list[Kernel]:
             op=node.op_type,
             aliases=tuple(value.name for value in (*node.inputs, *node.outputs) if value and value.name),
         )
-        for node in ir.traversal.RecursiveGraphIterator(_optimized(store, graph).graph)
+        for node in ir.traversal.RecursiveGraphIterator(optimized_graph(store, graph).graph)
         if node.op_type in ORT_INTEGER_OPS
     ]
 
 
-def _optimized(store: Store, graph: Ref) -> ir.Model:
+def optimized_graph(store: Store, graph: Ref) -> ir.Model:
     """The structure of the graph that ONNX Runtime runs, without its weights."""
     with tempfile.TemporaryDirectory(dir=store.scratch) as folder:
         options = session_options(threads=1)
