@@ -18,6 +18,8 @@ Rungs = dict[str, Rung]
 # Moves are ranked afresh this often, as neighbours in an integer chain change each other's worth.
 MOST_RANKINGS = 24
 RANKING_BUDGET = 1_000_000
+# Plans whose times are this close are equally fast, and not worth a trial each.
+TIE = 0.004
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,6 @@ def undominated(points: list[Point]) -> list[Point]:
     """Of points in order of rising accuracy, those that no later one beats for speed."""
     kept: list[Point] = []
     for point in reversed(points):
-        if not kept or point.time < kept[-1].time:
+        if not kept or point.time < kept[-1].time * (1 - TIE):
             kept.append(point)
     return kept[::-1]

@@ -21,6 +21,7 @@ from calibrant.quantization.layers import bias_of
 from calibrant.quantization.plan import Layer, Plan, Variable
 from calibrant.runtime.ort import open_graph, session_options
 from calibrant.runtime.sessions import Run, session_run
+from calibrant.runtime.workers import THREADS_EACH
 from calibrant.store.graphs import get_graph
 from calibrant.store.store import Ref, Store
 
@@ -52,7 +53,7 @@ class GatedGraph:
                 reader.replace_input_with(0, gated)
         for name in self._users:
             self._lift(values[name])
-        options = session_options()
+        options = session_options(THREADS_EACH)
         options.enable_mem_pattern = False
         self._run = session_run(open_graph(store, model, options))
 

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from threadpoolctl import threadpool_limits
+
 from calibrant.calibrate.statistics import Statistics
 from calibrant.config.gate import GateOptions, MetricOptions
 from calibrant.progress import track
 from calibrant.quantization.fit import Fitted, Rounded
 from calibrant.quantization.plan import LADDER, Layer, Plan, Rung
-from calibrant.runtime.sessions import Run
+from calibrant.runtime.workers import in_parallel
 from calibrant.search.gated import GatedGraph
 from calibrant.store.documents import Document
 from calibrant.store.store import Ref, Store
@@ -16,7 +18,7 @@ from calibrant.validate.fidelity import measure_fidelity
 from calibrant.validate.reference import Reference, reference_outputs
 
 # Multiplications for the whole step, which settle how many rows each measurement gets.
-BUDGET = 1e12
+BUDGET = 6e11
 FEWEST_ROWS, MOST_ROWS = 2, 16
 
 
@@ -48,13 +50,15 @@ def measure_sensitivity(
     reference = _for_few_rows(store, reference, rows, gate)
     gated = GatedGraph(store, graph, planned, fitted)
 
-    def noise(run: Run) -> float:
-        return measure_fidelity(store, reference, run, gate, limit=rows).noise
+    def measure(source: _Source) -> tuple[list[Rounded], float]:
+        tried = [_first_variant(fitted, users[0].weight) for users in source.weights]
+        run = gated.rounding([] if source.variable is None else [source.variable], tried)
+        return tried, measure_fidelity(store, reference, run, gate, limit=rows).noise
 
     static, dynamic, weights = {}, {}, {}
-    for source in track(sources, "Measuring sensitivity", len(sources)):
-        tried = [_first_variant(fitted, users[0].weight) for users in source.weights]
-        measured = noise(gated.rounding([] if source.variable is None else [source.variable], tried))
+    with threadpool_limits(1):
+        results = list(track(in_parallel(measure, sources), "Measuring sensitivity", len(sources)))
+    for source, (tried, measured) in zip(sources, results, strict=True):
         # The fit's own estimates tell the causes apart.
         predicted = [_predicted(fitted, users) for users in source.weights]
         of_input = _predicted_input(fitted, source, "static")

@@ -42,7 +42,7 @@ class Trials:
         self._gate = gate
         if self._stored.metric and self._stored.metric.name == "perplexity":
             # The KL divergence is what the logarithm of perplexity is expected to rise by.
-            self._gate = gate.model_copy(update={"max_kl": min(gate.max_kl, math.log1p(gate.max_metric_loss) / margin)})
+            self._gate = gate.model_copy(update={"max_kl": min(gate.max_kl, math.log1p(gate.max_metric_loss))})
         self._made: dict[tuple[Rung, ...], Trial] = {}
 
     def accepts(self, rungs: Rungs) -> bool:
