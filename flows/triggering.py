@@ -46,7 +46,9 @@ def trigger_job(job_name: str, home: Path, *, wait: bool, force: bool) -> Ending
                 return Ending(str(run.id), "scheduled", f"Started {run.name}, a run of {name}.", 0)
             while not ((state := client.read_flow_run(run.id).state) and state.is_final()):
                 time.sleep(POLL_SECONDS)
-    exit_code = next((code for code, failure in FAILURES.items() if failure == state.name), int(not state.is_completed()))
+    exit_code = next(
+        (code for code, failure in FAILURES.items() if failure == state.name), int(not state.is_completed())
+    )
     return Ending(str(run.id), STATUSES.get(str(state.name), "error"), state.message or str(state.name), exit_code)
 
 
@@ -54,7 +56,9 @@ def _server_of(name: str, home: Path) -> str:
     while not (addresses := served(home)) and is_held(notice_file(home)):
         time.sleep(POLL_SECONDS)
     if not (addresses and addresses.prefect):
-        raise InputError(f"No Prefect server is up for {home}. Start `calibrant serve JOB.yaml`, or set PREFECT_API_URL.")
+        raise InputError(
+            f"No Prefect server is up for {home}. Start `calibrant serve JOB.yaml`, or set PREFECT_API_URL."
+        )
     if name not in addresses.jobs:
         raise InputError(f"{name!r} is not served. The served jobs are: {', '.join(addresses.jobs) or 'none'}.")
     return addresses.prefect
