@@ -40,7 +40,8 @@ class Probe:
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> tuple[Seen, Seen]:
         """The values and the shapes, each as a list with one array for each time that it was computed."""
         names = [*self._values.values(), *self._shapes.values()]
-        results = dict(zip(names, self._session.run(names, feeds), strict=True))
+        # Asked for nothing, the runtime would give every output.
+        results = dict(zip(names, self._session.run(names, feeds) if names else [], strict=True))
         lists = {name: seen if isinstance(seen, list) else [seen] for name, seen in results.items()}
         values, shapes = ({name: lists[port] for name, port in each.items()} for each in (self._values, self._shapes))
         return values, shapes

@@ -9,6 +9,8 @@ from calibrant.quantization.rounding import Floats
 LEVELS = 256
 BINS = 2048
 CANDIDATES = 48
+# Smooth values diverge about equally under many ranges. Of those, the narrowest is best.
+WIDTH_COST = 0.002
 
 
 def classic_range(values: Floats, low: float, high: float, options: FitOptions) -> tuple[float, float]:
@@ -23,7 +25,7 @@ def classic_range(values: Floats, low: float, high: float, options: FitOptions) 
     values = np.append(values[values != 0], [low, high])
     score = _squared_error if options.ranges == "mse" else _divergence
     # Each side is clipped at the same distance from 0, but never widened.
-    reaches = max(-low, high) * np.geomspace(1, 1 / LEVELS, CANDIDATES)
+    reaches = np.geomspace(max(-low, high), np.median(np.abs(values)), CANDIDATES)
     values = np.sort(values.astype(np.float64))
     return min(((max(low, -reach), min(high, reach)) for reach in reaches), key=lambda each: score(values, *each))
 
@@ -37,9 +39,12 @@ def _squared_error(ordered: Floats, low: float, high: float) -> float:
 def _divergence(ordered: Floats, low: float, high: float) -> float:
     """How badly 256 even levels describe the clipped values, which are binned eight times finer."""
     below = np.searchsorted(ordered, np.linspace(low, high, BINS + 1))
-    inside = np.diff(below).astype(np.float64)
-    clipped = inside.copy()
-    clipped[[0, -1]] += below[0], len(ordered) - below[-1]
-    filled = (clipped > 0).reshape(LEVELS, -1)
-    spread = filled * (inside.reshape(LEVELS, -1).sum(1) / np.maximum(filled.sum(1), 1))[:, None]
-    return float(rel_entr(clipped / len(ordered), np.maximum(spread.reshape(-1), 0.1) / len(ordered)).sum())
+    below[-1] = np.searchsorted(ordered, high, "right")
+    bins = np.diff(below).reshape(LEVELS, -1)
+    levels = bins.sum(1)
+    # Chance alone makes the bins of a level uneven. Left in, that would favour wide ranges, which fill fewer bins.
+    chance = (np.count_nonzero(bins) - np.count_nonzero(levels)) / 2
+    rounding = (rel_entr(bins, bins.mean(1, keepdims=True)).sum() - chance) / max(levels.sum(), 1)
+    ends, beyond = levels[[0, -1]], (below[0], len(ordered) - below[-1])
+    clipping = rel_entr(ends + beyond, np.maximum(ends, 0.1)).sum() / len(ordered)
+    return float(rounding + clipping + WIDTH_COST * np.log(high - low))

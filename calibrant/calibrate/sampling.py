@@ -45,7 +45,8 @@ def by_row(array: Floats, variable: Variable, batch: Batch) -> list[Floats]:
     if batch.mask is not None and array.shape == (1, batch.mask.sum(), variable.channels) and variable.axis == -1:
         # After `skip-padding`, the rows' real tokens lie end to end.
         return np.split(array[0], np.cumsum(batch.mask.sum(1))[:-1])[: len(batch)]
-    if batch.mask is not None and array.shape[:2] == batch.mask.shape[::-1] != batch.mask.shape:
+    if variable.axis == -1 and array.ndim > 2 and array.shape[1] == fed != len(array):
+        # Time comes before the batch.
         array = array.swapaxes(0, 1)
     if array.size % (fed * variable.channels) or (variable.axis == 1 and len(array) % fed):
         fed = 1

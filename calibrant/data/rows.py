@@ -116,7 +116,7 @@ class RowMaker:
             except CellError as error:
                 raise self._error(name, str(error)) from None
         for name in self._along_tokens:
-            if name in feeds and feeds[name].ndim != 2:
+            if name in feeds and feeds[name].ndim != len(self._shapes[name] or (1, None)):
                 raise self._error(name, f"its shape is {list(feeds[name].shape[1:])}")
         if len(feeds) < len(self._shapes):
             self._derive(feeds)

@@ -94,7 +94,6 @@ def _keeps_channels(node: ir.Node) -> bool:
     if is_op(node, "Resize"):
         cropping = node.attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize"
         scales = constant_of(input_at(node, 2))
-        # ONNX Runtime overlooks `axes` when it changes the layout of a chain.
         spatial = "axes" not in node.attributes and (scales is None or scales.size == 0 or scales[1] == 1)
         return node.attributes.get_string("mode", "nearest") == "nearest" and spatial and not cropping
     if is_op(node, "Pad"):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from calibrant.graph.agnostic import marked_ports
 from calibrant.graph.edit import Editor
-from calibrant.graph.scopes import bodies, is_op, values_by_name, walk
+from calibrant.graph.scopes import bodies, is_op, operand, values_by_name, walk
 from calibrant.quantization.conversions import (
     clamp_integers,
     denormalize,
@@ -70,8 +70,13 @@ class EightBit:
         # Each reader of a DequantizeLinear would get a copy of its own.
         return write("Abs", write("DequantizeLinear", np.uint8(1), 1.0, np.uint8(0)))
 
-    def simulated(self, index: int, value: ir.Value | None) -> ir.Value:
-        """Through QuantizeLinear and DequantizeLinear, and still without shifts and factors."""
+    def simulated(self, index: int, reader: ir.Node) -> ir.Value:
+        """The reader's input through QuantizeLinear and DequantizeLinear, and still without shifts and factors."""
+        value = operand(reader)
+        if value.graph is not reader.graph:
+            # Runtimes fuse within one scope alone, and ONNX Runtime fails to load what it cannot fuse here.
+            write, grid = Cursor(self._editor, reader.name, before=reader), self.grid(index)
+            return write("DequantizeLinear", write("QuantizeLinear", self._normalize(index, value), *grid), *grid)
         if index not in self._simulated:
             integers = self.integers(index, value)
             self._simulated[index] = self._after(integers)("DequantizeLinear", integers, *self.grid(index))

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from calibrant.graph.constants import constant_of, tensor_of
 from calibrant.graph.edit import Editor
-from calibrant.graph.scopes import input_at, is_op, values_by_name, walk
+from calibrant.graph.scopes import input_at, is_op, sole_reader, values_by_name, walk
 from calibrant.passes.remove_dead_code import remove_dead_code
 from calibrant.quantization.cursor import Cursor
 from calibrant.quantization.eight_bit import EightBit
@@ -20,11 +20,15 @@ from calibrant.quantization.layers import bias_of
 from calibrant.quantization.matrices import along_outputs
 from calibrant.quantization.plan import INTEGER_RUNGS, Layer, Plan, Rung
 from calibrant.quantization.region import integer_region
+from calibrant.quantization.resizing import spell_out_resizes
 from calibrant.quantization.tags import note_rescaled, tag
 from calibrant.search.choice import Choice
 from calibrant.store.graphs import get_graph, put_graph
 from calibrant.store.store import Ref, Store
 from calibrant.targets.table import Target
+
+# From here on, ONNX Runtime fails to load an int8 MatMul and Add that it has turned into Reshape and Gemm.
+TYPED_QUANTIZE_OPSET = 21
 
 
 def emit(store: Store, *, graph: Ref, plan: Ref, fit: Ref, choice: Ref, target: Target) -> Ref:
@@ -46,7 +50,7 @@ class _Emitter:
         self, store: Store, model: ir.Model, plan: Plan, fitted: Fitted, rungs: Mapping[str, Rung], target: Target
     ) -> None:
         self.plan, self.fitted, self.rungs, self.target = plan, fitted, rungs, target
-        self.editor, self.values = Editor(model), values_by_name(model)
+        self.editor, self.values, self.opset = Editor(model), values_by_name(model), model.opset_imports[""]
         self.nodes = {node.name: node for node in walk(model.graph)}
         self.region = integer_region(plan, rungs, fitted.encodings, chains=target.integer_chains)
         dynamic = {
@@ -85,6 +89,8 @@ class _Emitter:
             if link.kind == "add":
                 self.eight_bit.wire_skip(link)
         self._serve_other_readers()
+        if self.region.native:
+            spell_out_resizes(self.editor)
 
     def _fold(self) -> None:
         integer = [layer for layer in self.plan.layers if self.rungs[layer.name] in INTEGER_RUNGS]
@@ -134,10 +140,10 @@ class _Emitter:
         node, rung = self.nodes[layer.node], self.rungs[layer.name]
         if rung == "float" and layer.name not in self.changes:
             tag(node, layer.name)
-        elif layer.kind == "table":
+        elif layer.kind == "table" and self.target.integer_tables:
             rows = self.weights[layer.weight].rows(Cursor(self.editor, layer.node, before=node), node.inputs[1])
             self.editor.take_over(node.outputs[0], rows)
-        elif layer.kind == "stored":
+        elif layer.kind in ("table", "stored"):
             node.replace_input_with(layer.slot, self.weights[layer.weight].floats)
         elif rung in INTEGER_RUNGS:
             self._write_integer(self._site(layer), self.weights[layer.weight], layer.source)
@@ -153,16 +159,19 @@ class _Emitter:
         # Where the source adds no bias, one more operator would cost more than float compute can spare.
         if rung in INTEGER_RUNGS or (rung == "weights" and layer.has_bias):
             effect = self.fitted.effects.get((layer.name, self.weights[layer.weight].rounded.variant))
-            bias = bias if effect is None else bias + effect.bias(rung)
+            bias = bias if effect is None else np.add(bias, effect.bias(rung))
         factors, shifts = self.changes.get(layer.name, UNCHANGED)
-        gain = np.broadcast_to(1 / factors, bias.shape)
+        gain = np.broadcast_to(np.reciprocal(factors), bias.shape)
         return Site(self.editor, layer, self.nodes[layer.node], gain, (bias - shifts) * gain)
 
     def _write_integer(self, site: Site, weight: HeldWeight, index: int) -> None:
         source, eight_bit = site.node.inputs[0], self.eight_bit
         if self.target.spelling == "qdq":
-            site.node.replace_input_with(0, eight_bit.simulated(index, source))
+            site.node.replace_input_with(0, eight_bit.simulated(index, site.node))
             float_operator(site, weight.dequantized(site.write, weight.rounded.steps * site.gain))
+            add = sole_reader(site.node.outputs[0]) if site.layer.op == "MatMul" else None
+            if add and is_op(add, "Add") and self.target.symmetric and self.opset >= TYPED_QUANTIZE_OPSET:
+                add.op_type = "Sum"
         elif site.layer.writes is None:
             integers, (scale, zero_point) = eight_bit.integers(index, source), eight_bit.grid(index)
             scales = eight_bit.token_scales.get(index, float(scale))

@@ -43,8 +43,8 @@ def find_families(plan: Plan, links: Sequence[Link]) -> list[Family]:
     moved = [group for link, group in zip(links, members, strict=True) if link.kind not in RESCALING]
     scale_of = {group[0]: group for group in partition(everyone, moved)}
     families = []
-    for group in partition(everyone, [*members, *sharers]):
-        used = np.unique(labels[channels(*group)])
-        slots = {index: np.searchsorted(used, labels[channels(index)]) for index in group}
-        families.append(Family(slots, len(used), [scale_of[index] for index in group if index in scale_of]))
+    for family in partition(everyone, [*members, *sharers]):
+        used = np.unique(labels[channels(*family)])
+        slots = {index: np.searchsorted(used, labels[channels(index)]) for index in family}
+        families.append(Family(slots, len(used), [scale_of[index] for index in family if index in scale_of]))
     return families

@@ -101,9 +101,9 @@ def _sources(node: ir.Node, variable: Variable) -> list[tuple[ir.Value | None, b
 def _attention_values(merge: ir.Node, channels: int) -> list[tuple[ir.Value | None, bool]]:
     """values -> Reshape -> Transpose -> MatMul(attention, .) -> Transpose -> Reshape"""
     back = producer_of(merge.inputs[0], "Transpose")
-    mix = producer_of(back and back.inputs[0], "MatMul")
-    forth = producer_of(mix and mix.inputs[1], "Transpose")
-    split = producer_of(forth and forth.inputs[0], "Reshape")
+    mix = producer_of(back.inputs[0], "MatMul") if back else None
+    forth = producer_of(mix.inputs[1], "Transpose") if mix else None
+    split = producer_of(forth.inputs[0], "Reshape") if forth else None
     if back is None or mix is None or forth is None or split is None:
         return []
     if any(list(turn.attributes.get_ints("perm", [])) != SWAP_HEADS for turn in (back, forth)):

@@ -37,7 +37,7 @@ def weight_shape(value: ir.Value | None) -> tuple[int, ...]:
     tensor = tensor_of(value)
     if tensor is None or tensor.dtype != ir.DataType.FLOAT or tensor.size == 0:
         return ()
-    return tensor.shape.numpy()
+    return tuple(tensor.shape.numpy())
 
 
 def clamped(value: ir.Value) -> tuple[ir.Value, Clamp | None]:

@@ -130,7 +130,8 @@ def _grid(low: float, high: float, symmetric: bool) -> tuple[float, int]:
         high = 1
     if symmetric:
         return float(np.float32(max(-low, high) / (MIDDLE - 1))), MIDDLE
-    zero_point = min(max(round(TOP * low / (low - high)), int(low < 0)), TOP - (high > 0))
+    # A centred range lies on a tie, which float rounding must not decide.
+    zero_point = min(max(round(TOP * low / (low - high) + 0.01), int(low < 0)), TOP - (high > 0))
     scale = max(-low / max(zero_point, 1), high / max(TOP - zero_point, 1))
     return float(np.float32(min(scale, (high - low) / (TOP - 2)))), zero_point
 

@@ -30,6 +30,8 @@ class Target(Section):
     skip_factors: bool
     """Whether a skip connection may carry per-channel factors."""
     rungs: tuple[Literal["static", "dynamic", "weights"], ...]
+    integer_tables: bool = True
+    """Whether a Gather may read INT8 rows. Otherwise it reads the whole table through a DequantizeLinear."""
     skips_passes: tuple[str, ...] = ()
     """Float passes whose result the runtime takes badly. A job leaves out those of all its targets."""
     note: str = ""

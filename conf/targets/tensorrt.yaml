@@ -8,6 +8,8 @@ saturates: true
 integer_chains: false
 skip_factors: false
 rungs: [static, weights]
+# Its builder takes an INT8 constant only before a DequantizeLinear.
+integer_tables: false
 # Its shapes would depend on the data.
 skips_passes: [skip-padding, skip-padded-outputs]
 note: This model was not run on TensorRT. Its accuracy was measured in ONNX Runtime, and its speed there says nothing about a GPU.

@@ -53,6 +53,7 @@ CHAINS = {
     "Reshape of opset 21": ("h = Reshape(a, merged)", 4, {"merged": [0, 4, 12, 6], "opset": 21}),
 }
 BREAKS = {
+    "Resize to named sizes": ('h = Resize<axes=[3,2]>(a, "", "", sizes)', 8, {"sizes": [9, 12], "opset": 18}),
     "Resize of named axes": ('h = Resize<axes=[2,3]>(a, "", scales)', 8, {"scales": TWICE[2:], "opset": 18}),
     "Resize of one axis": ('h = Resize<axes=[3]>(a, "", scales)', 8, {"scales": TWICE[3:], "opset": 18}),
     "Pad with a value": ("p = Pad(a, pads, six)  h = MaxPool<kernel_shape=[2,2]>(p)", 8, {"pads": [0, 0, 1, 1] * 2}),

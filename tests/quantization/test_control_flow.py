@@ -19,7 +19,7 @@ def engine_of(store, kind, body, flags=(True, False), **settings):
     data = {
         "x": normal(ROWS, *map(int, sizes.split(",")[1:])),
         "flag": np.resize(flags, ROWS),
-        "trips": np.resize([1, 2, 3], ROWS),
+        "trips": np.resize([0, 1, 3], ROWS),
     }
     return Engine(store, model_of(text, **dict.fromkeys("wuv", weight)), data, **settings)
 
@@ -123,3 +123,14 @@ def test_a_recurrence_written_as_scan_runs_in_integers(store, rung, settings):
     assert operators(emitted.model)["Scan"] == 1
     assert emitted.coverage.integer_multiply_share == 1
     assert emitted.sqnr() > 27
+
+
+@pytest.mark.parametrize("target", ["ort-cpu", "tensorrt"])
+def test_a_layer_in_a_branch_may_read_an_outer_value(store, target):
+    text = """g (float[1, 3, 16] x, bool flag, int64 trips) => (float[1, 3, 16] y) {
+        y = If<then_branch = a () => (float[1, 3, 16] p) { p = MatMul(x, w) },
+               else_branch = b () => (float[1, 3, 16] q) { q = MatMul(x, u) }>(flag)
+    }"""
+    data = {"x": normal(ROWS, 3, 16), "flag": np.resize([True, False], ROWS), "trips": np.zeros(ROWS, np.int64)}
+    engine = Engine(store, model_of(text, w=(16, 16), u=(16, 16)), data, target=target, bias_correction=False)
+    assert worst_sqnr(engine.emit(), [0]) > 33

@@ -195,7 +195,7 @@ def test_a_relu_between_symmetric_gemms_is_kept(store):
 
 @pytest.mark.parametrize("rung", ["static", "dynamic"])
 def test_a_decoder_runs_with_and_without_a_past(store, rung):
-    text = """g (float[n, tokens, 16] x, float[n, past, 16] cache) => (float[n, tokens, 16] y, float[n, ?, 16] present) {
+    text = """g (float[n, tokens, 16] x, float[n, past, 16] cache) => (float[n, ?, 16] y, float[n, ?, 16] present) {
         k = MatMul(x, wk)   present = Concat<axis=1>(cache, k)   old = MatMul(cache, wo)   all = Concat<axis=1>(old, k)
         q = MatMul(x, wq)   turned = Transpose<perm=[0,2,1]>(present)   scores = MatMul(q, turned)
         attention = Softmax(scores)   y = MatMul(attention, all)

@@ -10,7 +10,8 @@ from calibrant.errors import InputError
 BODY = """
     ["stem"] c = Conv(x, filters)   ["norm"] n = BatchNormalization(c, ones, mean, mean, ones)
     t = Reshape(n, tokens)   f = Reshape(t, flat)   ["block.0/fc"] g = Gemm<transB=1>(f, first, bias)
-    r = Reshape(g, tokens)   turned = Transpose(second)   ["block.1/fc"] m = MatMul(r, turned)   ["block.1/add"] y = Add(m, offset)
+    r = Reshape(g, tokens)   turned = Transpose(second)
+    ["block.1/fc"] m = MatMul(r, turned)   ["block.1/add"] y = Add(m, offset)
 """
 
 
