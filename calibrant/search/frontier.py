@@ -30,15 +30,12 @@ class Point:
 
 
 class Predictor:
-    def __init__(self, plan: Plan, fitted: Fitted, sensitivity: Sensitivity, costs: Costs, target: Target) -> None:
-        self._plan, self._fitted, self._sensitivity, self._costs, self._target = (
-            plan,
-            fitted,
-            sensitivity,
-            costs,
-            target,
-        )
-        self._users = plan.users()
+    def __init__(
+        self, plan: Plan, fitted: Fitted, sensitivity: Sensitivity, costs: Costs, target: Target, least_int8: float
+    ) -> None:
+        self._plan, self._fitted, self._target = plan, fitted, target
+        self._sensitivity, self._costs = sensitivity, costs
+        self._users, self._least_int8 = plan.users(), least_int8
         self._sizes = {name: math.prod(users[0].shape) for name, users in self._users.items()}
         self._all_weights = sum(self._sizes.values()) + plan.other_weights
 
@@ -71,30 +68,34 @@ class Predictor:
             moves.sort(key=lambda move: -_worth(point, self.point(point.rungs | move)))
             for move in moves[:at_once]:
                 after = self.point(point.rungs | move)
-                if all(point.rungs[name] in INTEGER_RUNGS for name in move) and (
-                    lower in move.values() or after.noise < point.noise
-                ):
+                still_open = all(point.rungs[name] in INTEGER_RUNGS for name in move)
+                helps = lower in move.values() or after.noise < point.noise
+                if still_open and helps and (lower != "float" or self._room(after) >= 0):
                     point = after
                     yield point
             moves = moves[at_once:]
 
-    def leaving_int8(self, point: Point, share: float, *, spare: bool = False) -> Iterator[Point]:
-        """Takes up to that share of all weights from `weights` to `float`, by noise for their size.
+    def leaving_int8(self, point: Point, *, spare: float | None = None) -> Iterator[Point]:
+        """Takes weights from `weights` to `float` by noise for their size, as far as the gate lets it.
 
-        When `spare`, only weights that are much noisier for their size than the model as a whole.
+        With `spare`, at most that share, and only weights that are much noisier for their size than the whole model.
         """
-        room = share * self._all_weights
+        room = min(self._room(point), 1 if spare is None else spare) * self._all_weights
         idle = (
             name for name, users in self._users.items() if all(point.rungs[each.name] == "weights" for each in users)
         )
         noises = {name: self._weight_noise(name, point.rungs) for name in idle}
         for name in sorted(noises, key=lambda name: -noises[name] / self._sizes[name]):
             size = self._sizes[name]
-            if size <= room and (not spare or noises[name] / size > 2 * point.noise / self._all_weights):
+            if size <= room and (spare is None or noises[name] / size > 2 * point.noise / self._all_weights):
                 room -= size
                 floats: Rungs = {layer.name: "float" for layer in self._users[name]}
                 point = Point(point.rungs | floats, point.noise - noises[name], point.time)
                 yield point
+
+    def _room(self, point: Point) -> float:
+        """The share of weights that may still become float."""
+        return self._plan.int8_share(point.rungs) - self._least_int8
 
     def _weight_noise(self, name: str, rungs: Rungs) -> float:
         users = self._users[name]

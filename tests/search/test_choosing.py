@@ -12,9 +12,10 @@ from calibrant.config.gate import GateOptions
 from calibrant.config.quantization import SearchOptions
 from calibrant.search import trials
 from calibrant.search.choice import Choice
-from calibrant.search.choosing import FOR_THE_GATE, NO_FASTER, choose_precisions
+from calibrant.search.choosing import choose_precisions
 from calibrant.search.costs import Costs, measure_costs
 from calibrant.search.sensitivity import Sensitivity, measure_sensitivity
+from calibrant.search.strategy import FOR_THE_GATE, NO_FASTER
 from calibrant.store.store import Store
 from calibrant.validate.reference import reference_outputs
 
