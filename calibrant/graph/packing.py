@@ -7,9 +7,12 @@ import onnx_ir as ir
 
 from calibrant.graph.attention import Mask
 from calibrant.graph.edit import Editor
+from calibrant.graph.origins import METADATA_PREFIX
 
 # A score that a mask lowers by this much has a weight of exactly zero. The mildest masks in use are -10,000.
 MASKED_BY = 5000.0
+# On a Gather that moves each head's part of a token to that head, or back: the number of heads.
+HEADS = f"{METADATA_PREFIX}heads"
 
 
 class Packer:
@@ -43,7 +46,7 @@ class Packer:
         if heads not in self._splits:
             firsts = self._add("Mul", self._add("Unsqueeze", self._slots, [1]), heads)
             self._splits[heads] = self._add("Add", firsts, np.arange(heads)[:, None])
-        return self._gather(packed, width, self._splits[heads])
+        return _marked(self._gather(packed, width, self._splits[heads]), heads)
 
     def pack_heads(self, value: ir.Value, heads: int, width: int, before: ir.Node) -> ir.Value:
         """The reverse of `unpack_heads`."""
@@ -52,7 +55,7 @@ class Packer:
             other_heads = self._add("Mul", self._add("Div", places, self._length), heads - 1)
             offsets = self._add("Mul", self._add("Add", other_heads, np.arange(heads)), self._length)
             self._merges[heads] = self._add("Add", places, offsets)
-        gathered = self._gather(value, width, self._merges[heads], before)
+        gathered = _marked(self._gather(value, width, self._merges[heads], before), heads)
         return self._reshape(gathered, [1, -1, heads * width])
 
     def blank(self, output: ir.Value, rank: int) -> None:
@@ -90,3 +93,10 @@ class Packer:
     def _add(self, op: str, *operands: Any, **attributes: Any) -> ir.Value:
         inputs = [x if isinstance(x, ir.Value) else self._editor.integers(x, "tokens_index") for x in operands]
         return self._editor.add(op, inputs, before=self._before, stem="tokens", **attributes)
+
+
+def _marked(gathered: ir.Value, heads: int) -> ir.Value:
+    gather = gathered.producer()
+    assert gather is not None
+    gather.metadata_props[HEADS] = str(heads)
+    return gathered

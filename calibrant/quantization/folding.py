@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.graph.constants import tensor_of
-from calibrant.graph.scopes import input_at, is_op, producer_of
+from calibrant.graph.packing import HEADS
+from calibrant.graph.scopes import is_op, operand, producer_of
 from calibrant.quantization.layers import weight_shape
 from calibrant.quantization.plan import Layer, Variable
 from calibrant.quantization.rounding import Floats
@@ -99,23 +100,33 @@ def _sources(node: ir.Node, variable: Variable) -> list[tuple[ir.Value | None, b
 
 
 def _attention_values(merge: ir.Node, channels: int) -> list[tuple[ir.Value | None, bool]]:
-    """values -> Reshape -> Transpose -> MatMul(attention, .) -> Transpose -> Reshape"""
-    back = producer_of(merge.inputs[0], "Transpose")
-    mix = producer_of(back.inputs[0], "MatMul") if back else None
-    forth = producer_of(mix.inputs[1], "Transpose") if mix else None
-    split = producer_of(forth.inputs[0], "Reshape") if forth else None
-    if back is None or mix is None or forth is None or split is None:
+    """The values of an attention that ends in this Reshape, if it mixes tokens and never one channel with another."""
+    if path := _path_back(merge, "Transpose", "MatMul", "Transpose", "Reshape"):
+        back, mix, forth, split = path
+        swapped = all(list(turn.attributes.get_ints("perm", [])) == SWAP_HEADS for turn in (back, forth))
+        keeps_channels = swapped and _ends_in(split, 2, channels)
+    elif path := _path_back(merge, "Gather", "Reshape", "MatMul", "Gather", "Reshape"):
+        # As `skip-padding` writes it.
+        back, _, mix, forth, split = path
+        keeps_channels = HEADS in back.metadata_props and back.metadata_props[HEADS] == forth.metadata_props.get(HEADS)
+    else:
         return []
-    if any(list(turn.attributes.get_ints("perm", [])) != SWAP_HEADS for turn in (back, forth)):
+    if not (keeps_channels and _ends_in(merge, 1, channels)):
         return []
-    if any(len(_readers(step.outputs[0])) != 1 for step in (back, mix, forth, split)):
-        return []
-    # Otherwise the attention would mix one channel with another.
-    if not (_ends_in(split, 2, channels) and _ends_in(merge, 1, channels)):
-        return []
-    softmax = producer_of(input_at(mix, 0), "Softmax")
+    softmax = producer_of(mix.inputs[0], "Softmax")
     # Only weights that sum to 1 hand a shift on unchanged.
     return [(split.inputs[0], softmax is not None and softmax.attributes.get_int("axis", -1) in (-1, 3))]
+
+
+def _path_back(node: ir.Node, *ops: str) -> list[ir.Node]:
+    """The nodes of these types that lead to the node and nowhere else, through a MatMul's right operand; or none."""
+    path = [node]
+    for op in ops:
+        value = operand(path[-1], int(is_op(path[-1], "MatMul")))
+        if (producer := producer_of(value, op)) is None or len(_readers(value)) != 1:
+            return []
+        path.append(producer)
+    return path[1:]
 
 
 def _ends_in(node: ir.Node, axes: int, size: int) -> bool:

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from onnx.numpy_helper import from_array, to_array
 from support.engine import Engine, graph_of, normal, uneven
-from support.graphs import model_of, operators
+from support.graphs import ernie, ernie_rows, model_of, operators
 
 SIZES = np.geomspace(0.05, 5, 16, dtype=np.float32)
 # The layer `w` makes uneven channels and `v` evens them out, so each channel counts and a wrong factor shows.
@@ -100,6 +101,21 @@ def test_factors_fold_into_the_maker_at_each_of_its_rungs(store, body, constants
 def test_look_alikes_keep_their_outputs(store, body, constants):
     engine = Engine(store, graph_of((4, 16), body, **DENSE, **constants), normal(48, 4, 16), skip=["fold-scales"])
     assert engine.emit().sqnr() > 25
+
+
+def test_factors_fold_through_attention_on_packed_tokens(store):
+    model = ernie()
+    for tensor in model.graph.initializer:
+        if tensor.name in ("wv0", "bv0", "wo0"):
+            sizes = np.resize(SIZES, 32)
+            array = to_array(tensor) * (1 / sizes[:, None] if tensor.name == "wo0" else sizes)
+            tensor.CopyFrom(from_array(array, tensor.name))
+    engine = Engine(store, model, ernie_rows(64))
+    [output] = (layer for layer in engine.planned.layers if layer.weight == "wo0")
+    emitted, variable = engine.emit(), engine.planned.variables[output.reads]
+    assert operators(emitted.model)["NonZero"] == 1
+    assert variable.free_factors and variable.free_shifts and engine.fitted.encodings[output.reads].has_factors
+    assert engine.emit("weights", wo0="static", wv0="static").sqnr() > 25
 
 
 def test_norms_that_share_constants_each_get_their_own(store):

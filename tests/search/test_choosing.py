@@ -10,14 +10,17 @@ from support.graphs import model_of
 
 from calibrant.config.gate import GateOptions
 from calibrant.config.quantization import SearchOptions
+from calibrant.data.splitting import Splits
+from calibrant.runtime.timing import summarize_bursts
 from calibrant.search import trials
 from calibrant.search.choice import Choice
 from calibrant.search.choosing import choose_precisions
 from calibrant.search.costs import Costs, measure_costs
 from calibrant.search.sensitivity import Sensitivity, measure_sensitivity
 from calibrant.search.strategy import FOR_THE_GATE, NO_FASTER
+from calibrant.store.steps import read_step
 from calibrant.store.store import Store
-from calibrant.validate.reference import reference_outputs
+from calibrant.validate.reference import Reference, reference_outputs
 
 WIDTH = 16
 
@@ -37,17 +40,17 @@ class Search:
         )
         self.sensitivity = measure_sensitivity(self.store, **self.steps, reference=self.reference, gate=gate)
 
-    def costs(self, slow_in_integers=()):
+    def costs(self, slow_in_integers=(), timed=True):
         """A second a layer in float, and a fifth of that in integers."""
         layers = [layer for layer in self.engine.planned.layers if layer.reads is not None]
         integers = {layer.name: 1.1 if layer.weight in slow_in_integers else 0.2 for layer in layers}
         dynamic = dict.fromkeys(self.engine.fitted.dynamic, 0.05)
         floats = dict.fromkeys(integers, 1)
-        return Costs(timed=True, floats=floats, integers=integers, conversions={}, dynamic=dynamic, rest=0.01).put(
+        return Costs(timed=timed, floats=floats, integers=integers, conversions={}, dynamic=dynamic, rest=0.01).put(
             self.store
         )
 
-    def choose(self, min_sqnr_db, precision="auto", costs=None, target=None):
+    def choose(self, min_sqnr_db, precision="auto", costs=None):
         """The choice, its rungs by weight, and the file."""
         ref = choose_precisions(
             self.store,
@@ -55,7 +58,7 @@ class Search:
             reference=self.reference,
             sensitivity=self.sensitivity if precision == "auto" else None,
             costs=costs or (self.costs() if precision == "auto" else None),
-            target=target or self.engine.target,
+            target=self.engine.target,
             precision=precision,
             gate=GateOptions(min_sqnr_db=min_sqnr_db),
             options=SearchOptions(),
@@ -183,3 +186,23 @@ def test_costs_cover_each_kernel_and_are_timed_only_where_the_model_will_run(sto
     assert costs.timed == timed
     assert costs.floats.keys() == costs.integers.keys() == {layer.name for layer in engine.planned.layers}
     assert min(*costs.floats.values(), *costs.integers.values()) > 0
+
+
+@pytest.mark.parametrize(("integer_seconds", "wins"), [(0.5, True), (1.0, False), (2.0, False)])
+def test_where_costs_cannot_tell_integers_must_win_a_race(many, monkeypatch, integer_seconds, wins):
+    monkeypatch.setattr(trials, "compare_speed", lambda *_: summarize_bursts([1.0] * 8, [integer_seconds] * 8))
+    choice, rungs, _ = many.choose(20, costs=many.costs(timed=False))
+    assert ("static" in rungs.values()) == wins
+    assert any("no faster" in note for note in choice.notes) != wins
+
+
+def test_a_run_fits_and_chooses_without_the_gate_s_rows(tiny_run):
+    job, result = tiny_run
+    store, steps = Store(job.home), {step.name: step for step in result.steps}
+    splits = Splits.get(store, steps["split"].artifact)
+
+    def inputs(name):
+        return read_step(store.steps / f"{steps[name].key}.json").inputs
+
+    assert inputs("calibrate")["rows"] == splits.statistics != splits.gate
+    assert Reference.get(store, inputs("search")["reference"]).rows == splits.choosing != splits.gate

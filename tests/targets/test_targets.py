@@ -77,6 +77,7 @@ def test_ort_gets_standard_operators_alone(store, make):
     emitted = make(store, "ort-cpu").emit()
     assert [each.domain for each in emitted.proto.opset_import] == [""]
     assert all(layer.integer_kernel == (layer.op != "Gather") for layer in emitted.coverage.layers)
+    assert all(len(node.input) == 3 for node in emitted.proto.graph.node if node.op_type.endswith("uantizeLinear"))
     assert emitted.agreement() > 35
 
 
