@@ -18,7 +18,7 @@ from calibrant.services.children import Child
 from calibrant.services.prefect_server import reaching_prefect
 from calibrant.store.claims import ClaimingStore
 
-POLL_SECONDS = 2
+POLL_SECONDS = 1
 UPKEEP_SECONDS = 5
 CHORE_SECONDS = 15
 

@@ -12,7 +12,7 @@ from calibrant.services.prefect_server import connected, reaching_prefect
 from calibrant.services.served import notice_file, served
 from calibrant.store.locks import is_held
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 0.2
 # The names of a scheduled run's last state, which is all that comes back from another process or machine.
 UNCHANGED = "Unchanged"
 FAILURES = {InputError.exit_code: "BadInput", GateError.exit_code: "GateFailed"}

@@ -21,6 +21,7 @@ LOW_SHARES = np.array([1, 2, 4, 8, 12, 16, 20, 24, 28], np.float32) / 32
 # Clipping hits the rare large values that a network acts on, and error feedback hides part of the weights' noise.
 CLIPPING_WEIGHT = 1.5
 WEIGHT_NOISE_WEIGHT = 0.7
+OWN_CLIPPING = np.float32(0.2)
 _TINY = np.float32(1e-20)
 
 
@@ -70,15 +71,18 @@ class Equalizer:
         self._variance = np.zeros((3, len(importance)), np.float32)
         for member in members:
             profile, cost = member.profile, importance[member.slots]
-            # Each half's ranges meet the other half's tails.
-            extremes, tails, nonzero = profile.extremes, profile.tails[::-1], profile.nonzero
+            # Each half's ranges meet the other half's tails. Its own farthest sample counts a little too: where the
+            # halves are quite unlike, nothing else keeps the wider one from being cut down.
+            tails = np.concatenate([profile.tails[::-1], profile.tails[:, :, -2:-1]], 2)
+            chances = np.concatenate([profile.chances[::-1], profile.chances[:, :, -2:-1] * OWN_CLIPPING], 2)
+            extremes, nonzero = profile.extremes, profile.nonzero
             if shifted:
                 offsets = (extremes - extremes[:, ::-1]) / 2
                 extremes, tails, nonzero = extremes - offsets, tails - offsets[:2, :, None], np.ones_like(nonzero)
                 self._shifts = offsets[2, 1]
             self._extremes.append(np.maximum(extremes, 0))
             self._tails.append(tails)
-            self._costs.append(profile.chances[::-1] * cost * np.float32(CLIPPING_WEIGHT / 2))
+            self._costs.append(chances * cost * np.float32(CLIPPING_WEIGHT / 2))
             self._rounding.append(cost * nonzero / np.float32(12 * TOP**2))
             np.maximum.at(self._variance.T, member.slots, profile.variance.T)
 
