@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from calibrant.graph.agnostic import marked_ports
 from calibrant.graph.edit import Editor
-from calibrant.graph.scopes import bodies, is_op, operand, values_by_name, walk
+from calibrant.graph.scopes import bodies, is_op, operand, producer_of, values_by_name, walk
 from calibrant.quantization.conversions import (
     clamp_integers,
     denormalize,
@@ -23,13 +23,14 @@ from calibrant.quantization.encoding import Encoding
 from calibrant.quantization.families import RESCALING
 from calibrant.quantization.folding import UNCHANGED, Change, Sink
 from calibrant.quantization.plan import Clamp, Link, Plan
+from calibrant.targets.table import Target
 
 
 class EightBit:
     """Each method writes its nodes once for a variable. `value` is the variable in float, as its reader sees it now."""
 
-    def __init__(self, editor: Editor, plan: Plan, encodings: Mapping[int, Encoding], *, signed: bool) -> None:
-        self._editor, self._plan, self._signed = editor, plan, signed
+    def __init__(self, editor: Editor, plan: Plan, encodings: Mapping[int, Encoding], target: Target) -> None:
+        self._editor, self._plan, self._target = editor, plan, target
         self._encodings = dict(encodings)
         self._values = values_by_name(editor.model)
         self._nodes = {node.name: node for node in walk(editor.model.graph)}
@@ -50,7 +51,7 @@ class EightBit:
         return folded
 
     def grid(self, index: int) -> tuple[np.float32, np.integer]:
-        return grid_of(self._encodings[index], signed=self._signed)
+        return grid_of(self._encodings[index], signed=self._target.symmetric)
 
     def integers(self, index: int, value: ir.Value | None) -> ir.Value:
         if index not in self._integers:
@@ -59,6 +60,10 @@ class EightBit:
             if encoding.sides:
                 opset = self._editor.model.opset_imports[""]
                 self._integers[index], self.token_scales[index] = quantize_tokens(write, normalized, encoding, opset)
+            elif self._target.spelling == "operators" and _follows_max_pool(normalized):
+                # ONNX Runtime would move the QuantizeLinear before the MaxPool, which is then thirty times slower.
+                scale, zero_point = self.grid(index)
+                self._integers[index] = write("QuantizeLinear", write("Mul", normalized, 2.0), 2 * scale, zero_point)
             else:
                 self._integers[index] = write("QuantizeLinear", normalized, *self.grid(index))
         return self._integers[index]
@@ -153,6 +158,12 @@ class EightBit:
 
     def _after(self, value: ir.Value) -> Cursor:
         return Cursor.following(self._editor, value)
+
+
+def _follows_max_pool(value: ir.Value | None) -> bool:
+    while (move := producer_of(value, "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")) is not None:
+        value = move.inputs[0]
+    return producer_of(value, "MaxPool") is not None
 
 
 def _set_input(node: ir.Node | None, slot: int, value: ir.Value) -> None:

@@ -56,7 +56,7 @@ class _Emitter:
         dynamic = {
             layer.source: fitted.dynamic[layer.source] for layer in plan.layers if rungs[layer.name] == "dynamic"
         }
-        self.eight_bit = EightBit(self.editor, plan, fitted.encodings | dynamic, signed=target.symmetric)
+        self.eight_bit = EightBit(self.editor, plan, fitted.encodings | dynamic, target)
         self.weights = {
             name: HeldWeight(
                 store, self.editor, target, users[0], fitted.weights[name, variant_for(fitted, users, rungs)]

@@ -20,6 +20,7 @@ MOST_RANKINGS = 24
 RANKING_BUDGET = 1_000_000
 # Plans whose times are this close are equally fast, and not worth a trial each.
 TIE = 0.004
+HUGE_MOVE = 0.25
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Predictor:
         self._plan, self._fitted, self._target = plan, fitted, target
         self._sensitivity, self._costs = sensitivity, costs
         self._users, self._least_int8 = plan.users(), least_int8
+        self.convs = [layer.name for layer in plan.layers if layer.writes is not None]
         self._sizes = {name: math.prod(users[0].shape) for name, users in self._users.items()}
         self._all_weights = sum(self._sizes.values()) + plan.other_weights
 
@@ -59,13 +61,19 @@ class Predictor:
                 )
         return noises
 
-    def leaving_integers(self, top: Rungs, lower: Rung) -> Iterator[Point]:
-        """Takes layers down to `lower`, those that add most noise for the time that they save first."""
-        point, moves = self.point(top), self._moves(top, lower)
-        yield point
+    def leaving_integers(self, top: Rungs, lower: Rung) -> list[Point]:
+        """Plans that take layers down to `lower`, from the noisiest plan to the least noisy."""
+        start, moves = self.point(top), self._moves(top, lower)
+        # One huge layer, such as a language model's head, may cost far more time than the gate calls for.
+        small = [move for move in moves if self.point(top | move).time < start.time * (1 + HUGE_MOVE)]
+        paths = [self._path(start, each, lower) for each in ([moves] if len(small) == len(moves) else [small, moves])]
+        return sorted([start, *(point for path in paths for point in path)], key=lambda point: -point.noise)
+
+    def _path(self, point: Point, moves: list[Rungs], lower: Rung) -> Iterator[Point]:
+        """Makes the moves that save most noise for their time first."""
         at_once = math.ceil(len(moves) / min(MOST_RANKINGS, math.ceil(RANKING_BUDGET / (len(moves) ** 2 + 1))))
         while moves:
-            moves.sort(key=lambda move: -_worth(point, self.point(point.rungs | move)))
+            moves = sorted(moves, key=lambda move: -_worth(point, self.point(point.rungs | move)))
             for move in moves[:at_once]:
                 after = self.point(point.rungs | move)
                 still_open = all(point.rungs[name] in INTEGER_RUNGS for name in move)
@@ -78,7 +86,7 @@ class Predictor:
     def leaving_int8(self, point: Point, *, spare: float | None = None) -> Iterator[Point]:
         """Takes weights from `weights` to `float` by noise for their size, as far as the gate lets it.
 
-        With `spare`, at most that share, and only weights that are much noisier for their size than the whole model.
+        With `spare`, at most that share, and only weights that are noisier for their size than the whole model.
         """
         room = min(self._room(point), 1 if spare is None else spare) * self._all_weights
         idle = (
@@ -87,7 +95,7 @@ class Predictor:
         noises = {name: self._weight_noise(name, point.rungs) for name in idle}
         for name in sorted(noises, key=lambda name: -noises[name] / self._sizes[name]):
             size = self._sizes[name]
-            if size <= room and (spare is None or noises[name] / size > 2 * point.noise / self._all_weights):
+            if size <= room and (spare is None or noises[name] / size > point.noise / self._all_weights):
                 room -= size
                 floats: Rungs = {layer.name: "float" for layer in self._users[name]}
                 point = Point(point.rungs | floats, point.noise - noises[name], point.time)

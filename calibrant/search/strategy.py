@@ -18,7 +18,7 @@ CHEAP: dict[Rung, str] = {
 # Below these, a profile is too rough to tell that integers win, and the two plans are raced.
 TRUSTED_SPEEDUP, TRUSTED_SECONDS = 1.4, 0.01
 # Spare time is spent only while each 1% of it takes away this many percent of the noise.
-NOISE_FOR_TIME = 2
+NOISE_FOR_TIME = 6
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Decision:
 
 def closest_plan(top: Rungs, predictor: Predictor, trials: Trials) -> Decision:
     """As few layers in float as the gate allows."""
-    points = list(predictor.leaving_integers(top, "float"))
+    points = predictor.leaving_integers(top, "float")
     points += predictor.leaving_int8(points[-1])
     rungs = points[_first_accepted(points, trials)].rungs
     return Decision(rungs, {name: FOR_THE_GATE for name in top if rungs[name] != top[name]})
@@ -40,7 +40,9 @@ def closest_plan(top: Rungs, predictor: Predictor, trials: Trials) -> Decision:
 def fastest_plan(
     top: Rungs, predictor: Predictor, trials: Trials, options: SearchOptions, *, race: bool, timed: bool
 ) -> Decision:
-    path = undominated(list(predictor.leaving_integers(top, "weights")))
+    # The order ends in float compute throughout, even where that is predicted to be no more accurate.
+    floats: Rungs = {name: "weights" if rung in INTEGER_RUNGS else rung for name, rung in top.items()}
+    path = undominated([*predictor.leaving_integers(top, "weights"), predictor.point(floats)])
     points = [[each, *predictor.leaving_int8(each, spare=options.float_share)][-1] for each in path]
     in_float = len(points) - 1
     points += predictor.leaving_int8(points[-1])
@@ -56,6 +58,11 @@ def fastest_plan(
         quickest = wished = in_float
         chosen = in_float + _first_accepted(points[in_float:], trials)
     rungs = points[chosen].rungs
+    if timed and chosen < in_float:
+        # A float Conv among integer ones makes the runtime change layouts, at a cost that neither profile showed.
+        whole = rungs | {name: top[name] for name in predictor.convs}
+        if whole != rungs and trials.accepts(whole) and trials.outruns(whole, rungs, options.speed_slack):
+            rungs = whole
 
     def reason(name: str, rung: Rung) -> str:
         if rung == "weights" == path[quickest].rungs[name]:

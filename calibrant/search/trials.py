@@ -63,12 +63,12 @@ class Trials:
             )
         return self._made[key].accepted
 
-    def outruns(self, rungs: Rungs, other: Rungs) -> bool:
-        """Whether the first plan is faster beyond doubt."""
+    def outruns(self, rungs: Rungs, other: Rungs, lead: float = 0) -> bool:
+        """Whether the first plan is faster beyond doubt, by more than that share."""
         timing = self._gate.timing
         feeds = Dataset(self._store, self._stored.rows).typical_batch(timing.batch_size).feeds
         speed = compare_speed(self._open(other, spin=True), self._open(rungs, spin=True), feeds, RACE_SECONDS)
-        return speed.speedup > 1 + min(speed.noise, 0.1)
+        return speed.speedup > 1 + lead + min(speed.noise, 0.1)
 
     def record(self, chosen: Rungs, speedup_of: Callable[[Rungs], float | None]) -> tuple[Trial, ...]:
         plans = (dict(zip(chosen, key, strict=True)) for key in self._made)

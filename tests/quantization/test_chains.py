@@ -5,6 +5,8 @@ import pytest
 from support.engine import Engine, graph_of, normal, uneven
 from support.graphs import operators
 
+from calibrant.runtime.kernels import optimized_graph
+
 SIZES = np.geomspace(0.2, 2, 8, dtype=np.float32)
 WEIGHTS = {
     "w": normal(8, 4, 3, 3, seed=1) * SIZES[:, None, None, None] / 3,
@@ -143,3 +145,10 @@ def test_boxes_and_scores_of_a_detector_do_not_share_a_scale(store):
     engine = Engine(store, graph_of((4, 6, 6), body, pixels=640.0, **WEIGHTS), normal(24, 4, 6, 6))
     got, expected = (engine.emit(rung).run(engine.data)[0][:, 8:] for rung in ("static", "weights"))
     np.testing.assert_allclose(got, expected, atol=0.03)
+
+
+def test_the_runtime_does_not_move_quantization_before_a_float_max_pool(store):
+    emitted = engine_of(store, *CHAINS["MaxPool"], channel_factors=False, channel_shifts=False).emit(w="float")
+    [pool] = (node for node in optimized_graph(store, emitted.ref).graph if node.op_type == "MaxPool")
+    assert pool.inputs[0].producer().op_type == "Conv"
+    assert emitted.sqnr() > 27
