@@ -23,6 +23,8 @@ GLANCE_BUDGET = 1e11
 FEWEST_ROWS = 16
 CLEAR = 3
 RACE_SECONDS = 0.6
+# The logarithm of perplexity rises by the KL divergence on average, but by half as much again on some texts.
+PERPLEXITY_SHARE = 0.7
 
 
 class Trials:
@@ -41,8 +43,8 @@ class Trials:
         self._glance = max(FEWEST_ROWS, round(GLANCE_BUDGET / (row_multiplies + 1)))
         self._gate = gate
         if self._stored.metric and self._stored.metric.name == "perplexity":
-            # The KL divergence is what the logarithm of perplexity is expected to rise by.
-            self._gate = gate.model_copy(update={"max_kl": min(gate.max_kl, math.log1p(gate.max_metric_loss))})
+            allowed = PERPLEXITY_SHARE * math.log1p(gate.max_metric_loss)
+            self._gate = gate.model_copy(update={"max_kl": min(gate.max_kl, allowed)})
         self._made: dict[tuple[Rung, ...], Trial] = {}
 
     def accepts(self, rungs: Rungs) -> bool:
