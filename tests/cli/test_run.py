@@ -106,7 +106,12 @@ def test_an_mlflow_outage_is_exit_1_and_shows_no_password(job, home, prefect):
 def test_ctrl_c_ends_the_run_and_its_records(job, tiny_run, home, prefect):
     lock = Store(home).steps / f"{tiny_run[1].step('calibrate').key}.lock"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with locked(lock), psutil.Popen(command_line("run", job, "--json"), **pipes) as process:
+
+    def heed_ctrl_c():
+        """Tests that were started in a shell's background ignore it, and a child would inherit that."""
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with locked(lock), psutil.Popen(command_line("run", job, "--json"), preexec_fn=heed_ctrl_c, **pipes) as process:
         while not any(file.path == str(lock) for file in process.open_files()):
             with pytest.raises(psutil.TimeoutExpired):
                 process.wait(0.1)
