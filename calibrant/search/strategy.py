@@ -58,10 +58,10 @@ def fastest_plan(
         quickest = wished = in_float
         chosen = in_float + _first_accepted(points[in_float:], trials)
     rungs = points[chosen].rungs
-    if timed and chosen < in_float:
-        # A float Conv among integer ones makes the runtime change layouts, at a cost that neither profile showed.
+    if race and chosen < in_float:
+        # A float Conv among integer ones makes the runtime change layouts, at a cost that the table does not show.
         whole = rungs | {name: top[name] for name in predictor.convs}
-        if whole != rungs and trials.accepts(whole) and trials.outruns(whole, rungs, options.speed_slack):
+        if whole != rungs and trials.accepts(whole) and trials.outruns(whole, rungs, options.speed_slack * timed):
             rungs = whole
 
     def reason(name: str, rung: Rung) -> str:
