@@ -32,7 +32,7 @@ def dynamic_encoding(
 
     def scored(draft: Encoding) -> Iterator[tuple[float, Encoding]]:
         of_weights = WEIGHT_NOISE_WEIGHT * sum(reader.noise(draft.factors) for reader in readers)
-        passes = (draft.has_factors and not variable.free_factors) + (draft.has_shifts and not variable.free_shifts)
+        passes = draft.operators(variable)
         for square_step, encoding in _grids(draft, values, weights, profile):
             error = square_step / 12 * float(np.square(draft.factors) @ importance) + of_weights
             yield error * (1 + WORTH_A_PASS * (passes + encoding.sides - 1)), encoding

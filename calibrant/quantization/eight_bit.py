@@ -107,9 +107,9 @@ class EightBit:
         if link.kind in RESCALING:
             result = self._nodes[link.node].outputs[0]
             # The operator's own readers must not take the QuantizeLinear along when they are rerouted.
-            integers = self._after(result)("QuantizeLinear", None, *self.grid(link.outputs[0]))
-            self.make_native(link.outputs[0], integers, link.clamp)
-            _set_input(integers.producer(), 0, result)
+            quantize = self._after(result).node("QuantizeLinear", None, *self.grid(link.outputs[0]))
+            self.make_native(link.outputs[0], quantize.outputs[0], link.clamp)
+            quantize.replace_input_with(0, result)
         else:
             for index in link.outputs:
                 self.make_native(index, self._values[self._plan.variables[index].value])
@@ -164,8 +164,3 @@ def _follows_max_pool(value: ir.Value | None) -> bool:
     while (move := producer_of(value, "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")) is not None:
         value = move.inputs[0]
     return producer_of(value, "MaxPool") is not None
-
-
-def _set_input(node: ir.Node | None, slot: int, value: ir.Value) -> None:
-    assert node is not None
-    node.replace_input_with(slot, value)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from calibrant.quantization.plan import Plan, Rung
+from calibrant.quantization.plan import Plan, Rung, Variable
 from calibrant.quantization.rounding import Floats
 from calibrant.store.documents import get_table, put_table
 from calibrant.store.store import Ref, Store
@@ -45,6 +45,10 @@ class Encoding:
     @property
     def has_shifts(self) -> bool:
         return bool(self.shifts.any())
+
+    def operators(self, variable: Variable) -> int:
+        """How many operators its factors and shifts take at run time: those that do not fold away."""
+        return (self.has_factors and not variable.free_factors) + (self.has_shifts and not variable.free_shifts)
 
     def errors(self, values: Floats, spread: Callable[[Floats], Floats] = np.asarray) -> Floats:
         """The values less what they are held as. `spread` shapes a figure for each channel like the values."""

@@ -110,9 +110,7 @@ def measure_costs(
 def _passes(plan: Plan, index: int, encoding: Encoding) -> float:
     """How many times QuantizeLinear's time the variable's conversion takes."""
     variable = plan.variables[index]
-    operators: float = (encoding.has_factors and not variable.free_factors) + (
-        encoding.has_shifts and not variable.free_shifts
-    )
+    operators: float = encoding.operators(variable)
     if encoding.sides:
         operators += 2 * sum(each.shape[each.axis] for each in plan.layers if each.reads == index) / variable.channels
     return 1 + OPERATOR * operators + REDUCTION * encoding.sides + RELAYOUT * (variable.axis == 1)
