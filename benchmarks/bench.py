@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from calibrant.tracking.machine import cpu_name
+from calibrant.runtime.machine import cpu_name
 from processes import HERE, measured, output_of
 from results import Results, Row
 from suite.cases import describe, split_path

@@ -24,10 +24,10 @@ import numpy as np
 import onnx
 
 from calibrant.config.loading import load_job
-from calibrant.services.served import served
+from calibrant.runtime.machine import cpu_name
+from calibrant.store.objects import Store
 from calibrant.store.runs import all_runs
-from calibrant.store.store import Store
-from calibrant.tracking.machine import cpu_name
+from calibrant.store.served import served
 
 PYTHON = (sys.executable, "-P")
 COMMAND = (*PYTHON, "-m", "calibrant")

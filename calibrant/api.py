@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from calibrant.config.job import IN_MEMORY
 from calibrant.config.loading import is_job_file, load_job
-from calibrant.config.quantization import Precision
+from calibrant.config.quantization import PrecisionSetting
 from calibrant.errors import GateError, InputError
 from calibrant.flows.launch import launch
 from calibrant.results import Result
@@ -29,7 +29,7 @@ def quantize(
     label: str | None = None,
     metric: str | None = None,
     target: str | Sequence[str] | None = None,
-    precision: Precision | None = None,
+    precision: PrecisionSetting | None = None,
     out: Place | None = None,
     home: Place | None = None,
     settings: Mapping[str, Any] | None = None,

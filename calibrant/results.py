@@ -1,10 +1,23 @@
 """What a run gives back: to Python as it is, and to `--json` as JSON."""
 
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
-from calibrant.store.documents import Record
-from calibrant.store.runs import Status, StepUse
+from calibrant.records import Record, Ref
+
+Status = Literal["running", "passed", "failed", "error"]
+
+
+class StepUse(Record):
+    """One step of one run."""
+
+    name: str
+    key: str
+    artifact: Ref
+    path: Path
+    """The artifact's file."""
+    seconds: float
+    reused: bool
 
 
 class Check(Record):

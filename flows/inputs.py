@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from calibrant.config.job import IN_MEMORY
-from calibrant.data.loading import data_digest, locate_data
-from calibrant.data.splitting import Splits
+from calibrant.data.load import data_digest, locate_data
+from calibrant.data.split import Splits
 from calibrant.data.user_code import names_function
-from calibrant.graph.destination import check_destination
+from calibrant.evaluate.metrics.table import metric_source
 from calibrant.graph.signature import Signature, signature_of
-from calibrant.graph.source import load_notes, locate_model, model_files
+from calibrant.modelio.destination import check_destination
+from calibrant.modelio.load import load_notes, locate_model, model_files
+from calibrant.records import Ref
 from calibrant.store.graphs import get_graph
-from calibrant.store.store import Ref
 from calibrant.targets.table import load_target
 from calibrant.tasks import data, graphs
+from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.run import Run
-from calibrant.tasks.trail import Trail
-from calibrant.validate.metric_table import metric_source
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class Inputs:
 def read_ahead(run: Run) -> None:
     """Does these steps while Prefect's server starts, so bad input never waits for it. The tasks adopt the results."""
     for model in run.job.model:
-        read_inputs(Trail(run), model)
+        read_inputs(Lineage(run), model)
 
 
-def read_inputs(trail: Trail, model: str) -> Inputs:
-    run, job = trail.run, trail.run.job
+def read_inputs(lineage: Lineage, model: str) -> Inputs:
+    run, job = lineage.run, lineage.run.job
     run.once("checks", lambda: _check_job(run))
-    source = graphs.load_model(trail, path=_model_path(run, model))
+    source = graphs.load_model(lineage, path=_model_path(run, model))
     signature, notes = run.once(source, lambda: _describe(run, source))
     beside = None if model == IN_MEMORY else str(_model_path(run, model)) if _is_registered(model) else model
 
@@ -45,11 +45,11 @@ def read_inputs(trail: Trail, model: str) -> Inputs:
         # A function or an iterable cannot be hashed without reading it, so each run reads it once.
         samples = data.Samples(given, digest or f"read by {run.id}", beside, signature)
         step = data.load_data.named(f"load-{role}")
-        return step(trail, source=source, samples=samples, options=job.reading, metric=job.gate.metric.name)
+        return step(lineage, source=source, samples=samples, options=job.reading, metric=job.gate.metric.name)
 
     calibration, evaluation = load("data", job.data), load("eval", job.eval) if job.eval else None
-    splits = Splits.get(run.store, data.split_data(trail, data=calibration, evaluation=evaluation, options=job.split))
-    trail.notes.extend([*notes, *splits.notes])
+    splits = Splits.get(run.store, data.split_data(lineage, data=calibration, evaluation=evaluation, options=job.split))
+    lineage.notes.extend([*notes, *splits.notes])
     return Inputs(source, splits)
 
 

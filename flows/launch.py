@@ -11,9 +11,9 @@ from pathlib import Path
 
 from calibrant.config.job import Job
 from calibrant.flows.outline import step_names
+from calibrant.imports import quick_imports
 from calibrant.results import Result
-from calibrant.services.loopback import quick_imports
-from calibrant.services.prefect_server import prefect_session, reaching_prefect
+from calibrant.servers.prefect_server import prefect_session, reaching_prefect
 from calibrant.tasks.run import open_run
 
 # A session changes the process's environment and logging, so calls from several threads take turns.

@@ -13,20 +13,21 @@ from prefect import flow
 from calibrant.config.job import Job
 from calibrant.data.dataset import Dataset
 from calibrant.errors import hiding_credentials
+from calibrant.evaluate.metrics.table import metric_source
+from calibrant.evaluate.reference import Reference
 from calibrant.flows.cluster import for_each_model
 from calibrant.flows.inputs import Inputs, read_inputs
 from calibrant.flows.outline import passes_of
+from calibrant.gate.speed import Timing
+from calibrant.records import Ref
 from calibrant.results import Result
-from calibrant.store.store import Ref
+from calibrant.runtime.machine import machine
 from calibrant.targets.table import Target, load_target
-from calibrant.tasks import graphs, publishing, quantization, registering, validation
-from calibrant.tasks.logbook import Logbook
+from calibrant.tasks import gate as validation
+from calibrant.tasks import graphs, publishing, quantization, registering
+from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.run import Run, open_run
-from calibrant.tasks.trail import Trail
-from calibrant.tracking.machine import machine
-from calibrant.validate.metric_table import metric_source
-from calibrant.validate.reference import Reference
-from calibrant.validate.speed import Timing
+from calibrant.tasks.tracked_run import TrackedRuns
 
 
 @dataclass(frozen=True)
@@ -68,57 +69,57 @@ def quantize_flow(job: Job) -> Result:
 
 def quantize_model(run: Run, model: str) -> None:
     job = run.job
-    shared = Trail(run, job.title_of(model) if len(job.model) > 1 else "")
-    with Logbook(shared, model) as logbook:
+    shared = Lineage(run, job.title_of(model) if len(job.model) > 1 else "")
+    with TrackedRuns(shared, model) as tracked:
         calibrated = calibrate(shared, read_inputs(shared, model))
         for target in map(load_target, job.target):
-            trail = logbook.trail_for(target.name)
-            emitted, coverage = quantize(trail, calibrated, target)
-            validate(trail, calibrated, target, emitted, coverage)
-            registering.report_drift(trail, model, target.name)
-            registering.register(trail, model, target.name, after=logbook.publish(target.name))
+            lineage = tracked.lineage_for(target.name)
+            emitted, coverage = quantize(lineage, calibrated, target)
+            validate(lineage, calibrated, target, emitted, coverage)
+            registering.report_drift(lineage, model, target.name)
+            registering.register(lineage, model, target.name, after=tracked.publish(target.name))
 
 
-def calibrate(trail: Trail, inputs: Inputs) -> Calibrated:
-    job, source, splits = trail.run.job, inputs.source, inputs.splits
+def calibrate(lineage: Lineage, inputs: Inputs) -> Calibrated:
+    job, source, splits = lineage.run.job, inputs.source, inputs.splits
     graph, passes = source, []
     for name in passes_of(job):
-        graph = graphs.run_pass.named(name)(trail, graph=graph, name=name)
+        graph = graphs.run_pass.named(name)(lineage, graph=graph, name=name)
         passes.append((name, graph))
-    plan = quantization.plan_layers(trail, graph=graph, options=job.layers)
+    plan = quantization.plan_layers(lineage, graph=graph, options=job.layers)
 
     references = [
         validation.reference_outputs.named(name).start(
-            trail, source=source, rows=rows, outputs=job.gate.outputs, metric=job.gate.metric
+            lineage, source=source, rows=rows, outputs=job.gate.outputs, metric=job.gate.metric
         )
         for name, rows in (("choosing-reference", splits.choosing), ("reference", splits.gate))
     ]
     choosing_reference, gate_reference = (wait() for wait in references)
-    graph = graphs.check_passes(trail, source=source, passes=passes, rows=splits.statistics)
+    graph = graphs.check_passes(lineage, source=source, passes=passes, rows=splits.statistics)
 
-    rows = len(Dataset(trail.run.store, splits.statistics))
+    rows = len(Dataset(lineage.run.store, splits.statistics))
     count = math.ceil(rows / job.execution.shard_rows)
     started = [
         quantization.collect_statistics.named(f"calibrate-{index + 1}" if index else "calibrate").start(
-            trail, graph=graph, plan=plan, rows=splits.statistics, options=job.calibration, shard=(index, count)
+            lineage, graph=graph, plan=plan, rows=splits.statistics, options=job.calibration, shard=(index, count)
         )
         for index in range(count)
     ]
-    statistics = quantization.merge_statistics(trail, shards=[wait() for wait in started])
+    statistics = quantization.merge_statistics(lineage, shards=[wait() for wait in started])
     return Calibrated(inputs, graph, plan, statistics, gate_reference, choosing_reference)
 
 
-def quantize(trail: Trail, calibrated: Calibrated, target: Target) -> tuple[Ref, Ref]:
+def quantize(lineage: Lineage, calibrated: Calibrated, target: Target) -> tuple[Ref, Ref]:
     """Gives the INT8 graph and the account of its layers."""
-    job, graph, plan, statistics = trail.run.job, calibrated.graph, calibrated.plan, calibrated.statistics
+    job, graph, plan, statistics = lineage.run.job, calibrated.graph, calibrated.plan, calibrated.statistics
     reference = calibrated.choosing_reference
     fit = quantization.fit_layers(
-        trail, graph=graph, plan=plan, statistics=statistics, target=target, precision=job.precision, options=job.fit
+        lineage, graph=graph, plan=plan, statistics=statistics, target=target, precision=job.precision, options=job.fit
     )
     costs = sensitivity = None
     if job.precision == "auto":
         costs = quantization.measure_costs(
-            trail,
+            lineage,
             graph=graph,
             plan=plan,
             statistics=statistics,
@@ -130,10 +131,10 @@ def quantize(trail: Trail, calibrated: Calibrated, target: Target) -> tuple[Ref,
             machine=machine(),
         )
         sensitivity = quantization.measure_sensitivity(
-            trail, graph=graph, plan=plan, statistics=statistics, fit=fit, reference=reference, gate=job.gate
+            lineage, graph=graph, plan=plan, statistics=statistics, fit=fit, reference=reference, gate=job.gate
         )
     choice = quantization.choose_precisions(
-        trail,
+        lineage,
         graph=graph,
         plan=plan,
         statistics=statistics,
@@ -146,21 +147,21 @@ def quantize(trail: Trail, calibrated: Calibrated, target: Target) -> tuple[Ref,
         gate=job.gate,
         options=job.search,
     )
-    emitted = quantization.emit(trail, graph=graph, plan=plan, fit=fit, choice=choice, target=target)
+    emitted = quantization.emit(lineage, graph=graph, plan=plan, fit=fit, choice=choice, target=target)
     return emitted, quantization.measure_coverage(
-        trail, emitted=emitted, plan=plan, choice=choice, statistics=statistics, target=target
+        lineage, emitted=emitted, plan=plan, choice=choice, statistics=statistics, target=target
     )
 
 
-def validate(trail: Trail, calibrated: Calibrated, target: Target, emitted: Ref, coverage: Ref) -> None:
-    job, source = trail.run.job, calibrated.inputs.source
-    accuracy = measure_accuracy(trail, emitted, calibrated.gate_reference, target)
+def validate(lineage: Lineage, calibrated: Calibrated, target: Target, emitted: Ref, coverage: Ref) -> None:
+    job, source = lineage.run.job, calibrated.inputs.source
+    accuracy = measure_accuracy(lineage, emitted, calibrated.gate_reference, target)
     rows = calibrated.inputs.splits.gate
     depth = validation.measure_depth(
-        trail, graph=calibrated.graph, emitted=emitted, plan=calibrated.plan, fit=trail.artifacts["fit"], rows=rows
+        lineage, graph=calibrated.graph, emitted=emitted, plan=calibrated.plan, fit=lineage.artifacts["fit"], rows=rows
     )
     timing = validation.measure_speed(
-        trail,
+        lineage,
         source=source,
         emitted=emitted,
         rows=rows,
@@ -169,11 +170,11 @@ def validate(trail: Trail, calibrated: Calibrated, target: Target, emitted: Ref,
         min_speedup=job.gate.min_speedup if job.precision == "auto" and target.speed_gated else 0.0,
         machine=machine(),
     )
-    shapes = Timing.get(trail.run.store, timing).shapes
-    graphs.plan_memory.named("plan-memory-fp32")(trail, graph=source, shapes=shapes)
-    graphs.plan_memory.named("plan-memory-int8")(trail, graph=emitted, shapes=shapes)
+    shapes = Timing.get(lineage.run.store, timing).shapes
+    graphs.plan_memory.named("plan-memory-fp32")(lineage, graph=source, shapes=shapes)
+    graphs.plan_memory.named("plan-memory-int8")(lineage, graph=emitted, shapes=shapes)
     validation.judge(
-        trail,
+        lineage,
         source=source,
         emitted=emitted,
         accuracy=accuracy,
@@ -184,18 +185,18 @@ def validate(trail: Trail, calibrated: Calibrated, target: Target, emitted: Ref,
     )
 
 
-def measure_accuracy(trail: Trail, emitted: Ref, reference: Ref, target: Target) -> Ref:
+def measure_accuracy(lineage: Lineage, emitted: Ref, reference: Ref, target: Target) -> Ref:
     """On a cluster, many rows are run in shards first. One machine has no need to store their outputs."""
-    job = trail.run.job
-    count = math.ceil(Reference.get(trail.run.store, reference).row_limit / job.execution.shard_rows)
+    job = lineage.run.job
+    count = math.ceil(Reference.get(lineage.run.store, reference).row_limit / job.execution.shard_rows)
     started = [
         validation.run_shard.named(f"validate-{index + 1}").start(
-            trail, emitted=emitted, reference=reference, runtime=target.runtime, shard=(index, count)
+            lineage, emitted=emitted, reference=reference, runtime=target.runtime, shard=(index, count)
         )
         for index in range(count if job.execution.dask and count > 1 else 0)
     ]
     return replace(validation.measure_accuracy, local=job.gate.metric.is_custom)(
-        trail,
+        lineage,
         emitted=emitted,
         reference=reference,
         runtime=target.runtime,

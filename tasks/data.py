@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from calibrant.config.reading import ReadOptions
-from calibrant.data import loading, splitting
+from calibrant.data import load as loading
+from calibrant.data import split as splitting
 from calibrant.errors import CalibrantError
 from calibrant.graph.signature import Signature
-from calibrant.store.store import Ref, Store
+from calibrant.records import Ref
+from calibrant.store.objects import Store
 from calibrant.tasks.step import Step
 
 

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from calibrant.graph import memory, source
+from calibrant.graph.memory import buffers as memory
+from calibrant.modelio import load as source
 from calibrant.passes import equivalence, runner
-from calibrant.store.store import Ref, Store, file_digest
+from calibrant.records import Ref
+from calibrant.store.objects import Store, file_digest
 from calibrant.tasks.step import Step
 
 

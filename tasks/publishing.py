@@ -8,18 +8,19 @@ from tempfile import TemporaryDirectory
 from prefect.artifacts import create_markdown_artifact
 
 from calibrant.errors import redact
-from calibrant.graph.export import write_model
-from calibrant.graph.memory import MemoryPlan
+from calibrant.gate.verdict import Verdict
+from calibrant.graph.memory.buffers import MemoryPlan
+from calibrant.modelio.export import write_model
+from calibrant.records import Ref
 from calibrant.results import Outcome
-from calibrant.store.store import Ref, Store, sync
+from calibrant.store.objects import Store, sync
+from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.run import Run
 from calibrant.tasks.step import as_task
-from calibrant.tasks.trail import Trail
-from calibrant.validate.verdict import Verdict
 
 
-def judged_outcome(trail: Trail, model: str, target: str) -> Outcome:
-    store, made = trail.run.store, trail.artifacts
+def judged_outcome(lineage: Lineage, model: str, target: str) -> Outcome:
+    store, made = lineage.run.store, lineage.artifacts
     verdict = Verdict.get(store, made["verdict"])
     peaks = {
         f"peak_activations_{kind}_bytes": float(MemoryPlan.get(store, made[f"plan-memory-{kind}"]).peak_bytes)
@@ -30,14 +31,14 @@ def judged_outcome(trail: Trail, model: str, target: str) -> Outcome:
         error=None if verdict.passed else f"The gate failed: {'; '.join(verdict.failures)}.",
         model=redact(model),
         target=target,
-        tracking_uri=trail.run.tracker.uri,
+        tracking_uri=lineage.run.tracker.uri,
         metrics=verdict.metrics | peaks,
         checks=verdict.checks,
         changed_rows=verdict.changed_rows,
         changed_places=verdict.changed_places,
         advice=verdict.advice,
-        notes=tuple(dict.fromkeys((*trail.notes, *verdict.notes))),
-        steps=trail.steps,
+        notes=tuple(dict.fromkeys((*lineage.notes, *verdict.notes))),
+        steps=lineage.steps,
     )
 
 
@@ -51,7 +52,7 @@ def write_outputs(run: Run) -> None:
         run.outcomes.update({pair: run.outcomes[pair].model_copy(update={"out": out}) for pair, out in outs.items()})
 
     if run.job.out:
-        as_task(write, "write-model", Trail(run))(wait_for=run.published)
+        as_task(write, "write-model", Lineage(run))(wait_for=run.published)
 
 
 def _write_together(store: Store, models: dict[Path, Ref]) -> None:

@@ -1,8 +1,13 @@
 """Steps from the float graph to the INT8 one."""
 
-from calibrant.calibrate import collection, statistics
-from calibrant.quantization import coverage, emission, fitting, planning
-from calibrant.search import choosing, costs, sensitivity
+from calibrant.gate import coverage
+from calibrant.quant.calibrate import statistics
+from calibrant.quant.calibrate import step as collection
+from calibrant.quant.emit import step as emission
+from calibrant.quant.fit import step as fitting
+from calibrant.quant.plan import step as planning
+from calibrant.search import costs, sensitivity
+from calibrant.search import step as choosing
 from calibrant.tasks.step import Step
 
 plan_layers = Step("plan", planning.plan_layers)

@@ -8,26 +8,26 @@ from pathlib import Path
 from prefect.client.schemas.objects import State
 
 from calibrant import progress
-from calibrant.calibrate.drift import measure_drift
-from calibrant.data.splitting import Splits
+from calibrant.data.split import Splits
 from calibrant.errors import CalibrantError, InputError
+from calibrant.evaluate.reference import Reference
+from calibrant.gate.drift import measure_drift
+from calibrant.gate.head_to_head import HeadToHead, comparable_metric, compare_models
+from calibrant.gate.promotion import Promotion, decide
 from calibrant.graph.signature import signature_of
+from calibrant.records import Ref
 from calibrant.results import Registration
 from calibrant.store.documents import get_table
 from calibrant.store.graphs import get_graph
 from calibrant.store.locks import locked
 from calibrant.store.runs import runs_folder
 from calibrant.store.steps import read_step
-from calibrant.store.store import Ref
-from calibrant.store.verification import read_run
+from calibrant.store.verify import read_run
 from calibrant.targets.table import load_target
 from calibrant.tasks import quantization
+from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.run import Run
 from calibrant.tasks.step import Step, as_task
-from calibrant.tasks.trail import Trail
-from calibrant.validate.head_to_head import HeadToHead, comparable_metric, compare_models
-from calibrant.validate.promotion import Decision, decide
-from calibrant.validate.reference import Reference
 
 REGISTRY = "calibrant.tracking.registry"
 # What a serving model's scales were fitted on, by the names of its run's steps.
@@ -44,16 +44,16 @@ class Champion:
     """A digest of the FP32 model's files. None for a version that Calibrant did not register."""
 
 
-def report_drift(trail: Trail, model: str, target: str) -> None:
+def report_drift(lineage: Lineage, model: str, target: str) -> None:
     """How much of this run's data the serving model's scales would clip. It is reported, and decides nothing."""
-    run, made = trail.run, trail.artifacts
+    run, made = lineage.run, lineage.artifacts
     name = run.job.registered_name(model, target)
     if not (name and (champion := _champion(run, name))):
         return
     record = read_run(runs_folder(run.store) / f"{champion.run_id}.json")
     graph, plan, fit = (record and record.artifact(step) for step in FITTED)
     if not (graph and plan and fit and all(map(run.store.is_intact, (graph, plan, fit)))):
-        trail.notes.append(f"Drift is unknown: this home does not hold the scales of version {champion.version}.")
+        lineage.notes.append(f"Drift is unknown: this home does not hold the scales of version {champion.version}.")
         return
     if (graph, plan) == (made["check-passes"], made["plan"]):
         statistics = made["merge-statistics"]
@@ -61,40 +61,40 @@ def report_drift(trail: Trail, model: str, target: str) -> None:
         # Another source model has other activations, so the serving one has to see the data itself.
         rows = Splits.get(run.store, made["split"]).statistics
         calibrate = quantization.collect_statistics.named("calibrate-serving")
-        statistics = calibrate(trail, graph=graph, plan=plan, rows=rows, options=run.job.calibration)
+        statistics = calibrate(lineage, graph=graph, plan=plan, rows=rows, options=run.job.calibration)
     else:
-        trail.notes.append(f"Drift is unknown: version {champion.version} takes other inputs.")
+        lineage.notes.append(f"Drift is unknown: version {champion.version} takes other inputs.")
         return
-    shares = get_table(run.store, drift_step(trail, plan=plan, statistics=statistics, fit=fit)).to_pylist()
+    shares = get_table(run.store, drift_step(lineage, plan=plan, statistics=statistics, fit=fit)).to_pylist()
     share, variable = max(((row["clipped_share"], row["variable"]) for row in shares), default=(0, ""))
     clipped = f"{share:.3%} of {variable!r}, and no more of any other variable" if share else "none of this data"
-    trail.notes.append(f"Drift: the scales of version {champion.version} would clip {clipped}.")
+    lineage.notes.append(f"Drift: the scales of version {champion.version} would clip {clipped}.")
 
 
-def register(trail: Trail, model: str, target: str, *, after: State[None]) -> None:
+def register(lineage: Lineage, model: str, target: str, *, after: State[None]) -> None:
     """Follows `publish`. A model that failed the gate is not registered, and the alias stays."""
-    run = trail.run
+    run = lineage.run
     outcome, name = run.outcomes[model, target], run.job.registered_name(model, target)
-    if drift := trail.artifacts.get("drift"):
+    if drift := lineage.artifacts.get("drift"):
         run.tracker.call("calibrant.tracking.scheduled_runs:log_drift", run_id=outcome.mlflow_run_id, drift=drift)
     if not (name and outcome.passed):
         return
-    progress.announce(trail.task_run_name("register"))
+    progress.announce(lineage.task_run_name("register"))
 
     def register_model() -> None:
         """Registers the model, and gives it the alias if it is no worse than the serving one."""
         # MLflow cannot move an alias only if it is where we saw it, so the runs of a home take turns.
         with locked(run.store.root / "promotion.lock"):
-            registration = _register(trail, model, target, name)
+            registration = _register(lineage, model, target, name)
         run.outcomes[model, target] = outcome.model_copy(update={"registration": registration})
 
-    state = as_task(register_model, "register", trail)(wait_for=[after], return_state=True)
+    state = as_task(register_model, "register", lineage)(wait_for=[after], return_state=True)
     state.result()
     run.published.append(state)
 
 
-def _register(trail: Trail, model: str, target: str, name: str) -> Registration:
-    run, outcome, alias = trail.run, trail.run.outcomes[model, target], trail.run.job.registry.alias
+def _register(lineage: Lineage, model: str, target: str, name: str) -> Registration:
+    run, outcome, alias = lineage.run, lineage.run.outcomes[model, target], lineage.run.job.registry.alias
     source = _source_digest(run, outcome.step("load-model").key)
     version = run.tracker.call(
         f"{REGISTRY}:register_version",
@@ -102,17 +102,17 @@ def _register(trail: Trail, model: str, target: str, name: str) -> Registration:
         model_uri=outcome.model_uri,
         run_id=outcome.mlflow_run_id,
         source=source,
-        artifact=trail.artifacts["emit"],
+        artifact=lineage.artifacts["emit"],
     )
     champion = _champion(run, name)
     if champion is None:
-        decision = Decision(True, "no other version had it")
+        decision = Promotion(True, "no other version had it")
     elif champion.version == version:
-        decision = Decision(False, "it is the serving model, byte for byte")
+        decision = Promotion(False, "it is the serving model, byte for byte")
     else:
-        decision = _challenge(trail, target, f"models:/{name}/{champion.version}", champion.source == source)
+        decision = _challenge(lineage, target, f"models:/{name}/{champion.version}", champion.source == source)
     if decision.promote and _champion(run, name) != champion:
-        decision = Decision(False, "the alias was moved while the two were compared")
+        decision = Promotion(False, "the alias was moved while the two were compared")
     place = "takes" if decision.promote else "keeps" if champion and champion.version == version else "does not take"
     message = f"Version {version} of {name} {place} the alias {alias}: {decision.reason}."
     run.tracker.call(
@@ -126,8 +126,8 @@ def _register(trail: Trail, model: str, target: str, name: str) -> Registration:
     return Registration(name=name, version=version, promoted=decision.promote, message=message)
 
 
-def _challenge(trail: Trail, target: str, serving: str, same_source: bool) -> Decision:
-    run, made = trail.run, trail.artifacts
+def _challenge(lineage: Lineage, target: str, serving: str, same_source: bool) -> Promotion:
+    run, made = lineage.run, lineage.artifacts
     has_metric = comparable_metric(Reference.get(run.store, made["reference"])) is not None
     contest: HeadToHead | None = None
     if has_metric or same_source:

@@ -14,11 +14,12 @@ from prefect.context import FlowRunContext
 
 from calibrant import progress
 from calibrant.errors import CalibrantError, hiding_credentials
+from calibrant.records import Ref
 from calibrant.runtime.heap import returning_memory
 from calibrant.store.claims import ClaimingStore
+from calibrant.store.objects import Store
 from calibrant.store.steps import StepRecord, perform, step_key
-from calibrant.store.store import Ref, Store
-from calibrant.tasks.trail import Trail
+from calibrant.tasks.lineage import Lineage
 
 Arguments = ParamSpec("Arguments")
 
@@ -27,7 +28,7 @@ _this_machine = threading.Lock()
 
 @dataclass(frozen=True)
 class Step(Generic[Arguments]):
-    """Called like its engine function, with a trail in place of the store."""
+    """Called like its engine function, with a lineage in place of the store."""
 
     name: str
     function: Callable[Concatenate[Store, Arguments], Ref]
@@ -41,23 +42,23 @@ class Step(Generic[Arguments]):
     def named(self, name: str) -> Self:
         return replace(self, name=name)
 
-    def __call__(self, trail: Trail, /, *none: Arguments.args, **arguments: Arguments.kwargs) -> Ref:
-        return self.start(trail, *none, **arguments)()
+    def __call__(self, lineage: Lineage, /, *none: Arguments.args, **arguments: Arguments.kwargs) -> Ref:
+        return self.start(lineage, *none, **arguments)()
 
-    def start(self, trail: Trail, /, *none: Arguments.args, **arguments: Arguments.kwargs) -> Callable[[], Ref]:
+    def start(self, lineage: Lineage, /, *none: Arguments.args, **arguments: Arguments.kwargs) -> Callable[[], Ref]:
         """Gives a function that waits for the result. With Dask, the step runs meanwhile."""
-        run, inputs = trail.run, self.identify(arguments)
+        run, inputs = lineage.run, self.identify(arguments)
         work = partial(_work, self, run.store.home, run.id, arguments, inputs, step_key(self.name, inputs))
-        progress.announce(trail.task_run_name(self.name))
+        progress.announce(lineage.task_run_name(self.name))
         if FlowRunContext.get() is None:
-            return partial(trail.add, self.name, work(), None)
+            return partial(lineage.add, self.name, work(), None)
 
         def finish(state: State[str]) -> Ref:
-            return trail.add(self.name, StepRecord.model_validate_json(state.result()), state)
+            return lineage.add(self.name, StepRecord.model_validate_json(state.result()), state)
 
         # The arguments travel inside `work`, where Prefect does not search them for edges and find false ones.
-        task: Any = as_task(_call, self.name, trail, self.function.__doc__ or self.name)
-        edges = trail.upstream(arguments)
+        task: Any = as_task(_call, self.name, lineage, self.function.__doc__ or self.name)
+        edges = lineage.upstream(arguments)
         if self.local or not run.job.execution.dask:
             with _this_machine if self.local else nullcontext():
                 return partial(finish, task(work, wait_for=edges, return_state=True))
@@ -70,8 +71,10 @@ class Step(Generic[Arguments]):
         return wait
 
 
-def as_task(function: Callable[..., Any], name: str, trail: Trail, description: str | None = None) -> Task[..., Any]:
-    run_name = trail.task_run_name(name)
+def as_task(
+    function: Callable[..., Any], name: str, lineage: Lineage, description: str | None = None
+) -> Task[..., Any]:
+    run_name = lineage.task_run_name(name)
     return Task(
         function,
         name=name,

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 from support.flow import write_tiny_job
 
-from calibrant.services.prefect_server import connected, prefect_server
-from calibrant.store.store import Store
+from calibrant.servers.prefect_server import connected, prefect_server
+from calibrant.store.objects import Store
 from calibrant.tracking.location import mlflow_folder
 from calibrant.tracking.process import Tracker
 

@@ -28,8 +28,8 @@ def serve(
 ) -> None:
     """Run a Prefect server, the MLflow UI and the jobs' schedules, until stopped."""
     from calibrant.config.operations import RetentionOptions
-    from calibrant.flows import serving
-    from calibrant.flows.timetable import Collection, load_timetable
+    from calibrant.flows.serve import start as serving
+    from calibrant.flows.serve.timetable import Collection, load_timetable
 
     if gc_cron is None and (keep_days, keep_runs) != (None, None):
         raise InputError("--keep-days and --keep-runs are rules for gc. Say when it runs with --gc-cron.")

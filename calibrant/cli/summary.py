@@ -13,7 +13,7 @@ from calibrant.config.loading import resolve_home
 from calibrant.errors import printable
 from calibrant.report.units import size
 from calibrant.results import Outcome, Result
-from calibrant.services.served import served
+from calibrant.store.served import served
 
 STYLES = {"PASSED": "bold green", "FAILED": "bold red", "pass": "green", "FAIL": "red", "note": "yellow"}
 MOST_PASSED_CHECKS = 8

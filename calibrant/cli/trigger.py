@@ -19,7 +19,7 @@ def trigger(
 ) -> None:
     """Start a run of a served job now."""
     from calibrant.config.loading import is_job_file, load_job, resolve_home
-    from calibrant.flows.triggering import trigger_job
+    from calibrant.flows.serve.trigger import trigger_job
 
     if is_job_file(job):
         loaded = load_job(Path(job), {"home": home} if home else {})

@@ -10,7 +10,7 @@ from calibrant.cli.options import Home, Json
 def verify(home: Home = None, as_json: Json = False) -> None:
     """Check every artifact against its name. Exits with 1 if one is damaged or missing."""
     from calibrant.config.loading import resolve_home
-    from calibrant.store.verification import existing_store, verify_store
+    from calibrant.store.verify import existing_store, verify_store
 
     found = verify_store(existing_store(resolve_home(home)))
     problems = {"damaged": list(map(str, found.damaged)), "missing": list(map(str, found.missing))}

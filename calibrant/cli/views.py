@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from functools import singledispatch
 
 from calibrant.cli.printing import say, table
+from calibrant.evaluate.accumulator import decibels
 from calibrant.graph.signature import Port
 from calibrant.inspection.artifacts import ArtifactFacts
 from calibrant.inspection.graph_diff import GraphDiff
 from calibrant.inspection.models import ModelFacts
 from calibrant.inspection.runs import RunDiff, RunFacts, RunLine, RunList
 from calibrant.report.units import figure, signed_counts, size
-from calibrant.validate.tally import decibels
 
 DIGITS_SHOWN = 12
 CHANGES_SHOWN = 20

@@ -10,7 +10,7 @@ from calibrant.config.execution import ExecutionOptions, TrackingOptions
 from calibrant.config.gate import GateOptions
 from calibrant.config.operations import RegistryOptions, ScheduleOptions, plain_name
 from calibrant.config.passes import PassOptions
-from calibrant.config.quantization import CalibrationOptions, FitOptions, LayerOptions, Precision, SearchOptions
+from calibrant.config.quantization import CalibrationOptions, FitOptions, LayerOptions, PrecisionSetting, SearchOptions
 from calibrant.config.reading import ReadOptions, SplitOptions
 from calibrant.config.section import Section
 
@@ -32,7 +32,7 @@ class Job(Section):
     """Samples for the gate. Without them, a part of `data` is held out."""
     target: tuple[str, ...] = Field(default=("ort-cpu",), min_length=1)
     """The runtime to write the model for. A list shares the passes and the calibration."""
-    precision: Precision = "auto"
+    precision: PrecisionSetting = "auto"
     """`auto` searches on this machine. The others are for other hardware, so speed is reported but not gated."""
     out: Path | None = None
     """Where a passed model is written. With several models or targets, put `{model}` or `{target}` in it."""

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from calibrant.config.section import Section
 
-Precision = Literal["auto", "static", "dynamic", "weights"]
+PrecisionSetting = Literal["auto", "static", "dynamic", "weights"]
 RangeMethod = Literal["auto", "minmax", "percentile", "mse", "entropy"]
 
 

@@ -1,12 +1,11 @@
 """What a model is fed in one run."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from calibrant.arrays import Array
 
 # The label of a position that does not count, as in PyTorch.
 IGNORED_LABEL = -100

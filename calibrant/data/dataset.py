@@ -6,10 +6,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from calibrant.data.batch import Array, Batch
-from calibrant.data.stored import Field, StoredRows, first_groups, get_index
-from calibrant.data.tables import place_of
-from calibrant.store.store import Ref, Store
+from calibrant.arrays import Array
+from calibrant.data.batch import Batch
+from calibrant.data.formats.table import place_of
+from calibrant.data.stored import StoredArray, StoredRows, first_groups, get_index
+from calibrant.records import Ref
+from calibrant.store.objects import Store
 
 
 class Dataset:
@@ -105,7 +107,7 @@ class Dataset:
         return arrays
 
 
-def _join(arrays: list[Array], field: Field) -> Array:
+def _join(arrays: list[Array], field: StoredArray) -> Array:
     if len(arrays) == 1 or field.shared:
         return arrays[0].copy()
     if field.padding is None:

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from calibrant.data.batch import Array
-from calibrant.store.documents import Document, Record
-from calibrant.store.store import Ref, Store
+from calibrant.arrays import Array
+from calibrant.records import Record, Ref
+from calibrant.store.documents import Document
+from calibrant.store.objects import Store
 
 
-class Field(Record):
+class StoredArray(Record):
     """One array of every row. Rows are stored as whole feeds, so a batch axis is there with length 1."""
 
     name: str
@@ -26,8 +27,8 @@ class StoredRows(Document):
     index: Ref
     sources: Ref
     """How each file's rows are named in messages, separated by NUL."""
-    inputs: tuple[Field, ...]
-    label: Field | None
+    inputs: tuple[StoredArray, ...]
+    label: StoredArray | None
     classes: tuple[int, ...]
     """Where labels were names: the class of each stored label."""
     whole_labels: bool
@@ -41,7 +42,7 @@ class StoredRows(Document):
     notes: tuple[str, ...]
 
     @property
-    def fields(self) -> tuple[Field, ...]:
+    def fields(self) -> tuple[StoredArray, ...]:
         return (*self.inputs, self.label) if self.label else self.inputs
 
 

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from calibrant.errors import InputError
-from calibrant.store.store import file_digest
+from calibrant.store.objects import file_digest
 
 _SPEC = re.compile(r"(?:[^\W\d][\w.]*|.+\.py):[^\W\d]\w*")
 

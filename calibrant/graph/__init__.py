@@ -1,1 +1,1 @@
-"""Loading, walking and editing ONNX graphs."""
+"""Walking and editing ONNX graphs."""

@@ -14,7 +14,7 @@ from calibrant.graph.scopes import bodies, is_op, walk
 MARK = f"{METADATA_PREFIX}agnostic"
 
 
-class Port(NamedTuple):
+class AgnosticPort(NamedTuple):
     """One way through a node, by position: of its own input and output, and of those of each of its bodies."""
 
     input: int | None = None
@@ -46,8 +46,8 @@ def mark_ports(model: ir.Model) -> None:
             node.metadata_props[MARK] = json.dumps(ports, separators=(",", ":"))
 
 
-def marked_ports(node: ir.Node) -> list[Port]:
-    return [Port(*fields) for fields in json.loads(node.metadata_props.get(MARK, "[]"))]
+def marked_ports(node: ir.Node) -> list[AgnosticPort]:
+    return [AgnosticPort(*fields) for fields in json.loads(node.metadata_props.get(MARK, "[]"))]
 
 
 def _controls(node: ir.Node) -> list[ir.Value | None]:
@@ -57,23 +57,23 @@ def _controls(node: ir.Node) -> list[ir.Value | None]:
     return [node.inputs[0]] if is_op(node, "If") else []
 
 
-def _data_ports(node: ir.Node) -> list[Port]:
+def _data_ports(node: ir.Node) -> list[AgnosticPort]:
     if is_op(node, "Identity"):
-        return [Port(input=0, output=0)]
+        return [AgnosticPort(input=0, output=0)]
     outputs = range(len(node.outputs))
     if is_op(node, "If"):
-        return [Port(body_output=index, output=index) for index in outputs]
+        return [AgnosticPort(body_output=index, output=index) for index in outputs]
     if is_op(node, "Loop"):
         carried = len(bodies(node)[0].inputs) - 2
         return [
-            *(Port(index + 2, index + 2, index + 1, index) for index in range(carried)),
-            *(Port(body_output=index + 1, output=index, stacked=True) for index in outputs[carried:]),
+            *(AgnosticPort(index + 2, index + 2, index + 1, index) for index in range(carried)),
+            *(AgnosticPort(body_output=index + 1, output=index, stacked=True) for index in outputs[carried:]),
         ]
     if is_op(node, "Scan"):
         carried = len(node.inputs) - node.attributes.get_int("num_scan_inputs", 0)
         return [
-            *(Port(index, index, index, index) for index in range(carried)),
-            *(Port(input=index, body_input=index, stacked=True) for index in range(carried, len(node.inputs))),
-            *(Port(body_output=index, output=index, stacked=True) for index in outputs[carried:]),
+            *(AgnosticPort(index, index, index, index) for index in range(carried)),
+            *(AgnosticPort(input=index, body_input=index, stacked=True) for index in range(carried, len(node.inputs))),
+            *(AgnosticPort(body_output=index, output=index, stacked=True) for index in outputs[carried:]),
         ]
     return []

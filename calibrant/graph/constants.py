@@ -1,12 +1,10 @@
 """Values that are known before the model runs."""
 
-from typing import Any
-
 import onnx_ir as ir
-from numpy.typing import NDArray
 
+from calibrant.arrays import Array
 from calibrant.store.graphs import INLINE_BYTES, put_array, read_tensor, stored_tensor
-from calibrant.store.store import Store
+from calibrant.store.objects import Store
 
 
 def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
@@ -16,7 +14,7 @@ def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
     return value.const_value
 
 
-def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
+def constant_of(value: ir.Value | None) -> Array | None:
     """The values of an initializer of any scope."""
     tensor = tensor_of(value)
     return None if tensor is None else read_tensor(tensor)
@@ -30,7 +28,7 @@ def scalar_of(value: ir.Value | None) -> float | None:
     return float(read_tensor(tensor).item())
 
 
-def stored_constant(store: Store, array: NDArray[Any]) -> ir.TensorProtocol:
+def stored_constant(store: Store, array: Array) -> ir.TensorProtocol:
     """A tensor for a new initializer. A large one goes to the store now, so that memory holds one at a time."""
     if array.nbytes < INLINE_BYTES:
         return ir.Tensor(array)

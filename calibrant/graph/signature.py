@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from calibrant.store.documents import Document, Record
+from calibrant.records import Record
+from calibrant.store.documents import Document
 
 # What exporters write for "any length". Two axes that have one of these need not be equal.
 PLACEHOLDERS = ("", "?", "*", "-1", "None", "none", "dynamic", "unknown", "unk")

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from calibrant.inspection.models import ModelFacts, ModelFile
 from calibrant.inspection.references import Artifact
-from calibrant.store.documents import Record
+from calibrant.records import Record, Ref
 from calibrant.store.runs import all_runs
 from calibrant.store.steps import lineage
-from calibrant.store.store import Ref
 
 
 class Ancestor(Record):

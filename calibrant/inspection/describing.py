@@ -7,9 +7,9 @@ from calibrant.inspection.graph_diff import diff_graphs
 from calibrant.inspection.models import ModelFile
 from calibrant.inspection.references import Artifact, StoredRun, resolve
 from calibrant.inspection.runs import RunLine, RunList, describe_run, diff_runs
-from calibrant.store.documents import Record
+from calibrant.records import Record
 from calibrant.store.runs import all_runs
-from calibrant.store.verification import existing_store
+from calibrant.store.verify import existing_store
 
 
 def describe(text: str | None, home: Path) -> tuple[str, Record]:

@@ -4,15 +4,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from calibrant.errors import GateError, InputError
-from calibrant.graph.destination import check_destination
-from calibrant.graph.export import write_file, write_model
-from calibrant.graph.source import model_files
 from calibrant.inspection.references import REGISTRY, Artifact, StoredRun, registered_run, resolve
+from calibrant.modelio.destination import check_destination
+from calibrant.modelio.export import write_file, write_model
+from calibrant.modelio.load import model_files
+from calibrant.records import Record
 from calibrant.report.account import Account
 from calibrant.report.page import render_page
-from calibrant.store.documents import Record
+from calibrant.store.objects import Store
 from calibrant.store.runs import RunRecord, all_runs
-from calibrant.store.store import Store
 
 
 class Export(Record):

@@ -8,11 +8,12 @@ from typing import Self
 import onnx
 from onnx import numpy_helper
 
-from calibrant.data.layout import describe
-from calibrant.graph.weights import all_graphs, mapped_content, weight_files
+from calibrant.data.prepare.feeding import describe
+from calibrant.graph.protos import all_graphs
 from calibrant.inspection.models import ModelFacts, ModelFile
+from calibrant.modelio.external_data import mapped_content, weight_files
+from calibrant.records import Record
 from calibrant.report.operators import count_changes, nodes_of
-from calibrant.store.documents import Record
 
 
 class Changes(Record):

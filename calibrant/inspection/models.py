@@ -8,14 +8,14 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from calibrant.data.layout import Layout, describe
+from calibrant.data.prepare.feeding import Feeding, describe
 from calibrant.errors import InputError
 from calibrant.graph.signature import Port, Signature, signature_of
-from calibrant.graph.source import model_files, sibling
-from calibrant.graph.weights import all_tensors
-from calibrant.graph.wire import read_skeleton
+from calibrant.modelio.external_data import all_tensors
+from calibrant.modelio.load import model_files, sibling
+from calibrant.modelio.wire import read_skeleton
+from calibrant.records import Record
 from calibrant.report.operators import count_operators
-from calibrant.store.documents import Record
 
 
 class ModelFacts(Record):
@@ -69,7 +69,7 @@ def _weight_bytes(model: onnx.ModelProto) -> dict[str, int]:
 
 def _data_needed(signature: Signature, path: Path) -> Iterator[str]:
     try:
-        layout = Layout(signature)
+        layout = Feeding(signature)
     except InputError as error:
         yield str(error)
         return

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from calibrant.errors import InputError, redact
-from calibrant.graph.hub import SCHEME
-from calibrant.graph.source import locate_model
+from calibrant.modelio.hub import SCHEME
+from calibrant.modelio.load import locate_model
+from calibrant.records import Ref
 from calibrant.report.account import damaged
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.runs import RunRecord, all_runs
-from calibrant.store.store import Ref
-from calibrant.store.verification import existing_store, stored_refs
+from calibrant.store.verify import existing_store, stored_refs
 from calibrant.tracking.process import Tracker
 
 Found = TypeVar("Found")

@@ -5,10 +5,10 @@ from datetime import datetime
 from typing import Any
 
 from calibrant.inspection.references import StoredRun
-from calibrant.report.account import Account, Layer, Scale
-from calibrant.results import Check
-from calibrant.store.documents import Record
-from calibrant.store.runs import RunRecord, Status, StepUse
+from calibrant.records import Record
+from calibrant.report.account import Account, LayerRow, Scale
+from calibrant.results import Check, Status, StepUse
+from calibrant.store.runs import RunRecord
 from calibrant.store.steps import read_step, refs_in
 
 INPUTS = {"load-model": "model", "load-data": "data", "load-eval": "eval"}
@@ -38,7 +38,7 @@ class RunFacts(RunLine):
     layers_at_fault: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()
     notes: tuple[str, ...]
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerRow, ...]
     scales: tuple[Scale, ...]
     steps: tuple[StepUse, ...]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from calibrant.store.store import Store
+    from calibrant.store.objects import Store
 
 
 class Fact(StrEnum):

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from calibrant.arrays import Array
 from calibrant.data.dataset import Dataset
 from calibrant.errors import CalibrantError
-from calibrant.graph.evaluation import open_plainly
-from calibrant.store.store import Ref, Store
+from calibrant.graph.node_runner import open_plainly
+from calibrant.records import Ref
+from calibrant.store.objects import Store
 
 ROWS = 2
 # Reordered FP32 arithmetic stays above 80 dB. The FP16 source of a widened model has rounding noise of its own.
@@ -35,7 +37,7 @@ def guilty_pass(
     store: Store,
     source: Ref,
     steps: Sequence[tuple[str, Ref]],
-    feeds: dict[str, NDArray[Any]],
+    feeds: dict[str, Array],
     mask: NDArray[np.bool_] | None = None,
 ) -> str | None:
     """None if the last graph computes what the source does. Otherwise the first pass whose graph does not."""
@@ -87,6 +89,6 @@ def agree(expected: Any, actual: Any, most_noise: float = MOST_NOISE) -> bool:
     return bool(_energy(expected - actual) <= most_noise * _energy(expected) + 1e-12 * expected.size)
 
 
-def _energy(array: NDArray[Any]) -> float:
+def _energy(array: Array) -> float:
     """Summed in FP64 without a copy in FP64: a decoder's logits are large."""
     return float(np.einsum("i,i", array.ravel(), array.ravel(), dtype=np.float64))

@@ -12,39 +12,44 @@ SHAPED = (*CANONICAL, Fact.SHAPES)
 
 
 def _built_in(
-    name: str, needs: tuple[Fact, ...] = (), gives: tuple[Fact, ...] = (), breaks: tuple[Fact, ...] = ()
+    place: str, needs: tuple[Fact, ...] = (), gives: tuple[Fact, ...] = (), breaks: tuple[Fact, ...] = ()
 ) -> tuple[str, Pass]:
-    """The pass `a-b` is the function `a_b(model, store)` of the module `calibrant.passes.a_b`."""
+    """The pass at `folder/a-b` is named `a-b`. It is the function `a_b(model, store)` in `passes/folder/a_b.py`."""
+    folder, name = place.split("/")
     function = name.replace("-", "_")
-    return name, Pass(f"calibrant.passes.{function}:{function}", needs, gives, breaks)
+    return name, Pass(f"calibrant.passes.{folder}.{function}:{function}", needs, gives, breaks)
 
 
 REWRITING = dict(
     [
-        _built_in("inline-functions", gives=(Fact.INLINED,), breaks=(Fact.INITIALIZERS, Fact.FOLDED, Fact.SHAPES)),
-        _built_in("raise-opset", needs=(Fact.INLINED,), gives=(Fact.OPSET,), breaks=(Fact.INITIALIZERS, Fact.FOLDED)),
-        _built_in("lift-constants", needs=(Fact.INLINED,), gives=(Fact.INITIALIZERS,)),
-        _built_in("unique-names", needs=(Fact.INLINED,), gives=(Fact.NAMES,)),
-        _built_in("widen-fp16", needs=(Fact.OPSET, Fact.INITIALIZERS), gives=(Fact.FLOAT32,)),
-        _built_in("fold-constants", needs=(Fact.OPSET, Fact.INITIALIZERS), gives=(Fact.FOLDED, Fact.SHAPES)),
-        _built_in("remove-identities", needs=(Fact.OPSET, Fact.INITIALIZERS)),
-        _built_in("simplify-shapes", needs=SHAPED),
-        _built_in("merge-subexpressions", needs=(Fact.INITIALIZERS,)),
-        _built_in("fuse-layernorm", needs=SHAPED),
-        _built_in("fuse-gelu", needs=SHAPED),
-        _built_in("fuse-hardswish", needs=SHAPED),
-        _built_in("mark-agnostic", needs=(Fact.INLINED,), gives=(Fact.AGNOSTIC,)),
-        _built_in("sink-transposes", needs=(*SHAPED, Fact.AGNOSTIC)),
-        _built_in("fold-pads", needs=CANONICAL),
-        _built_in("fold-batchnorm", needs=CANONICAL),
-        _built_in("unflatten-gemm", needs=SHAPED),
-        _built_in("remove-nan-guards", needs=SHAPED),
-        _built_in("fold-scales", needs=SHAPED),
-        _built_in("drop-unread-rows", needs=SHAPED),
-        _built_in("merge-matmuls", needs=CANONICAL),
-        _built_in("skip-padded-outputs", needs=SHAPED),
-        _built_in("skip-padding", needs=SHAPED),
-        _built_in("unfuse-residuals", needs=CANONICAL),
+        _built_in(
+            "canonical/inline-functions", gives=(Fact.INLINED,), breaks=(Fact.INITIALIZERS, Fact.FOLDED, Fact.SHAPES)
+        ),
+        _built_in(
+            "canonical/raise-opset", needs=(Fact.INLINED,), gives=(Fact.OPSET,), breaks=(Fact.INITIALIZERS, Fact.FOLDED)
+        ),
+        _built_in("canonical/lift-constants", needs=(Fact.INLINED,), gives=(Fact.INITIALIZERS,)),
+        _built_in("canonical/unique-names", needs=(Fact.INLINED,), gives=(Fact.NAMES,)),
+        _built_in("canonical/widen-fp16", needs=(Fact.OPSET, Fact.INITIALIZERS), gives=(Fact.FLOAT32,)),
+        _built_in("canonical/fold-constants", needs=(Fact.OPSET, Fact.INITIALIZERS), gives=(Fact.FOLDED, Fact.SHAPES)),
+        _built_in("canonical/remove-identities", needs=(Fact.OPSET, Fact.INITIALIZERS)),
+        _built_in("canonical/simplify-shapes", needs=SHAPED),
+        _built_in("canonical/merge-subexpressions", needs=(Fact.INITIALIZERS,)),
+        _built_in("fusion/fuse-layernorm", needs=SHAPED),
+        _built_in("fusion/fuse-gelu", needs=SHAPED),
+        _built_in("fusion/fuse-hardswish", needs=SHAPED),
+        _built_in("layout/mark-agnostic", needs=(Fact.INLINED,), gives=(Fact.AGNOSTIC,)),
+        _built_in("layout/sink-transposes", needs=(*SHAPED, Fact.AGNOSTIC)),
+        _built_in("fusion/fold-pads", needs=CANONICAL),
+        _built_in("fusion/fold-batchnorm", needs=CANONICAL),
+        _built_in("layout/unflatten-gemm", needs=SHAPED),
+        _built_in("attention/remove-nan-guards", needs=SHAPED),
+        _built_in("fusion/fold-scales", needs=SHAPED),
+        _built_in("attention/drop-unread-rows", needs=SHAPED),
+        _built_in("fusion/merge-matmuls", needs=CANONICAL),
+        _built_in("attention/skip-padded-outputs", needs=SHAPED),
+        _built_in("attention/skip-padding", needs=SHAPED),
+        _built_in("fusion/unfuse-residuals", needs=CANONICAL),
     ]
 )
 # These run only when `passes.extra` names them.
@@ -52,9 +57,9 @@ OPTIONAL = ("merge-matmuls", "skip-padded-outputs")
 # These tidy up, after users' passes too.
 FINISHING = dict(
     [
-        _built_in("remove-dead-code"),
-        _built_in("infer-shapes", needs=(Fact.INLINED,), gives=(Fact.SHAPES,)),
-        _built_in("plan-memory", needs=(Fact.SHAPES,)),
+        _built_in("canonical/remove-dead-code"),
+        _built_in("canonical/infer-shapes", needs=(Fact.INLINED,), gives=(Fact.SHAPES,)),
+        _built_in("layout/plan-memory", needs=(Fact.SHAPES,)),
     ]
 )
 BUILT_IN = REWRITING | FINISHING

@@ -8,11 +8,12 @@ from pathlib import Path
 from calibrant.errors import CalibrantError
 from calibrant.graph.names import make_names_unique
 from calibrant.graph.signature import signature_of
-from calibrant.graph.structure import StructureError, check_structure
+from calibrant.graph.wiring_check import StructureError, check_structure
 from calibrant.passes.contract import Rewrite
 from calibrant.passes.registry import BUILT_IN, find_pass
+from calibrant.records import Ref
 from calibrant.store.graphs import get_graph, put_graph
-from calibrant.store.store import Ref, Store
+from calibrant.store.objects import Store
 
 
 def run_pass(store: Store, *, graph: Ref, name: str) -> Ref:

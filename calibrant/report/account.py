@@ -8,30 +8,32 @@ from typing import Self, TypeVar
 
 import onnx
 
-from calibrant.calibrate.statistics import Statistics, get_ranges
-from calibrant.data.splitting import Splits
+from calibrant.data.split import Splits
 from calibrant.errors import InputError
-from calibrant.quantization.coverage import Coverage, LayerResult
-from calibrant.quantization.fit import Fit
-from calibrant.quantization.plan import INTEGER_RUNGS
+from calibrant.gate.coverage import Coverage, LayerResult
+from calibrant.gate.depth import Depth
+from calibrant.gate.verdict import Verdict
+from calibrant.quant.calibrate.statistics import Statistics, get_ranges
+from calibrant.quant.spec.choice import Choice
+from calibrant.quant.spec.fit import Fit
+from calibrant.quant.spec.precision import INTEGER_PRECISIONS
+from calibrant.records import Record, Ref
 from calibrant.report.operators import count_changes, count_operators
-from calibrant.search.choice import Choice
-from calibrant.store.documents import Document, Record, get_table
-from calibrant.store.runs import RunRecord, StepUse
-from calibrant.store.store import Ref, Store, file_digest
-from calibrant.validate.depth import Depth
-from calibrant.validate.verdict import Verdict
+from calibrant.results import StepUse
+from calibrant.store.documents import Document, get_table
+from calibrant.store.objects import Store, file_digest
+from calibrant.store.runs import RunRecord
 
 Kind = TypeVar("Kind", bound=Document)
 
 
-class Layer(LayerResult):
+class LayerRow(LayerResult):
     sqnr_db: float | None
     """At its output."""
 
     @property
     def why(self) -> str:
-        is_missed = self.precision in INTEGER_RUNGS and not self.integer_kernel
+        is_missed = self.precision in INTEGER_PRECISIONS and not self.integer_kernel
         return "; ".join(filter(None, [self.reason, "the runtime computes it in float" * is_missed]))
 
 
@@ -102,10 +104,12 @@ class Account:
         return tuple(dict.fromkeys((*self.notes, *(note for each in documents if each for note in each.notes))))
 
     @cached_property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[LayerRow]:
         coverage, depth = self.document(Coverage, "coverage"), self.document(Depth, "depth")
         figures = depth.sqnr_db if depth else {}
-        return [Layer(**dict(layer), sqnr_db=figures.get(layer.name)) for layer in coverage.layers] if coverage else []
+        return (
+            [LayerRow(**dict(layer), sqnr_db=figures.get(layer.name)) for layer in coverage.layers] if coverage else []
+        )
 
     @cached_property
     def scales(self) -> list[Scale]:

@@ -11,7 +11,7 @@ from itertools import count
 
 import onnx
 
-from calibrant.graph.limits import body_protos
+from calibrant.graph.protos import body_protos
 from calibrant.report.operators import nodes_of
 
 MOST_NODES = 5000

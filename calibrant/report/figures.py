@@ -3,17 +3,17 @@
 import math
 from collections.abc import Sequence
 
+from calibrant.evaluate.accumulator import decibels
+from calibrant.quant.spec.choice import Trial
 from calibrant.report import charts
-from calibrant.report.account import Layer, Scale
+from calibrant.report.account import LayerRow, Scale
 from calibrant.report.charts import Chart, Mark
-from calibrant.search.choice import Trial
-from calibrant.validate.tally import decibels
 
 # Beyond this, a layer is as good as exact, and would only flatten the others' marks.
 EXACT_DB = 80
 
 
-def depth_chart(layers: Sequence[Layer]) -> Chart | None:
+def depth_chart(layers: Sequence[LayerRow]) -> Chart | None:
     marks = [
         Mark(number, layer.sqnr_db, layer.precision, f"{number}. {layer.name}: {layer.sqnr_db:.1f} dB")
         for number, layer in enumerate(layers, 1)
@@ -25,7 +25,7 @@ def depth_chart(layers: Sequence[Layer]) -> Chart | None:
     return Chart(charts.counting("layer", len(layers)), up, marks, joined=True)
 
 
-def sensitivity_chart(layers: Sequence[Layer]) -> Chart | None:
+def sensitivity_chart(layers: Sequence[LayerRow]) -> Chart | None:
     felt = {number: -decibels(layer.sensitivity) for number, layer in enumerate(layers, 1) if layer.sensitivity}
     if not felt:
         return None
@@ -61,12 +61,12 @@ def search_chart(trials: Sequence[Trial]) -> Chart | None:
     marks = [
         Mark(
             speeds[index] if is_timed else index + 1,
-            trial.strain,
+            trial.budget_share,
             "chosen" if trial.chosen else "accepted" if trial.accepted else "rejected",
-            f"Trial {index + 1}: {trial.sqnr_db:.1f} dB, {trial.strain:.3g} of the error allowed",
+            f"Trial {index + 1}: {trial.sqnr_db:.1f} dB, {trial.budget_share:.3g} of the error allowed",
         )
         for index, trial in sorted(enumerate(trials), key=lambda entry: entry[1].chosen)
     ]
     across = charts.linear("predicted speed-up", speeds) if is_timed else charts.counting("trial", len(trials))
-    up = charts.logarithmic("error over the error allowed", [1, *(trial.strain for trial in trials)])
+    up = charts.logarithmic("error over the error allowed", [1, *(trial.budget_share for trial in trials)])
     return Chart(across, up, marks, rule=(1, "the gate"))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 
-from calibrant.graph.limits import body_protos
+from calibrant.graph.protos import body_protos
 
 
 def nodes_of(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

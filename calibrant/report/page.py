@@ -5,16 +5,16 @@ from collections import Counter
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from calibrant.errors import printable
-from calibrant.graph.memory import MemoryPlan
-from calibrant.quantization.plan import Plan
+from calibrant.evaluate.accumulator import decibels
+from calibrant.gate.accuracy import Accuracy
+from calibrant.gate.depth import Depth
+from calibrant.gate.speed import Timing
+from calibrant.graph.memory.buffers import MemoryPlan
+from calibrant.quant.spec.plan import Plan
 from calibrant.report import charts, drawing, figures, units
 from calibrant.report.account import Account
 from calibrant.results import Outcome
-from calibrant.store.store import Store
-from calibrant.validate.accuracy import Accuracy
-from calibrant.validate.depth import Depth
-from calibrant.validate.speed import Timing
-from calibrant.validate.tally import decibels
+from calibrant.store.objects import Store
 
 PRECISIONS = {
     "static": "INT8 weights and inputs, with scales from calibration",
@@ -33,7 +33,7 @@ def render_report(store: Store, outcome: Outcome) -> str:
 def render_page(run: Account) -> str:
     plan, choice = run.document(Plan, "plan"), run.choice
     assert plan and choice
-    precisions = {layer.node: choice.rungs[layer.name] for layer in plan.layers}
+    precisions = {layer.node: choice.precisions[layer.name] for layer in plan.layers}
     template = _environment().get_template("report.html")
     return template.render(
         run=run,
@@ -43,7 +43,7 @@ def render_page(run: Account) -> str:
         depth=run.document(Depth, "depth"),
         memory=[run.document(MemoryPlan, f"plan-memory-{kind}") for kind in ("fp32", "int8")],
         precisions=PRECISIONS,
-        layer_counts=Counter(choice.rungs.values()),
+        layer_counts=Counter(choice.precisions.values()),
         depth_chart=figures.depth_chart(run.layers),
         sensitivity_chart=figures.sensitivity_chart(run.layers),
         range_chart=figures.range_chart(run.scales),

@@ -6,10 +6,10 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime as ort
 
+from calibrant.records import Record, Ref
 from calibrant.runtime.ort import open_session, session_options
-from calibrant.runtime.sessions import Runtime
-from calibrant.store.documents import Record
-from calibrant.store.store import Ref, Store
+from calibrant.runtime.protocol import Runtime
+from calibrant.store.objects import Store
 
 ORT_INTEGER_OPS = frozenset(
     {

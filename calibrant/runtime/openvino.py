@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from calibrant.arrays import Array, Feeds
 from calibrant.errors import InputError
 from calibrant.runtime.kernels import Kernel
-from calibrant.runtime.sessions import Feeds, Run
+from calibrant.runtime.protocol import Session
 
 # Importing OpenVINO reports the import to Intel, unless this is set first.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -22,10 +22,10 @@ except ModuleNotFoundError as error:
 MULTIPLYING_LAYERS = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNCell", "RNNSeq"})
 
 
-def open_model(path: Path, threads: int) -> Run:
+def open_model(path: Path, threads: int) -> Session:
     request = _compile(path, threads).create_infer_request()
 
-    def run(feeds: Feeds) -> list[NDArray[Any]]:
+    def run(feeds: Feeds) -> list[Array]:
         return [np.asarray(output) for output in request.infer(feeds).to_tuple()]
 
     return run

@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime as ort
 
-from calibrant.store.store import Store
+from calibrant.store.objects import Store
 
 ort.set_default_logger_severity(4)
 

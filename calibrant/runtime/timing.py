@@ -4,8 +4,9 @@ import math
 import time
 from collections.abc import Sequence
 
-from calibrant.runtime.sessions import Feeds, Run
-from calibrant.store.documents import Record
+from calibrant.arrays import Feeds
+from calibrant.records import Record
+from calibrant.runtime.protocol import Session
 
 BURST_SECONDS = 0.06
 MIN_BURSTS = 3
@@ -34,7 +35,7 @@ class Speed(Record):
         return is_clear and self.reaches(speedup)
 
 
-def compare_speed(base: Run, other: Run, feeds: Feeds, seconds: float) -> Speed:
+def compare_speed(base: Session, other: Session, feeds: Feeds, seconds: float) -> Speed:
     """Times the models in alternating bursts, so that a change in the machine's load hits both alike."""
     bursts: tuple[list[float], list[float]] = ([], [])
     base(feeds)
@@ -64,7 +65,7 @@ def _lead_of_best(times: Sequence[float]) -> float:
     return ranked[max(1, len(ranked) // 4)] / ranked[0] - 1
 
 
-def _best_time(run: Run, feeds: Feeds, seconds: float) -> float:
+def _best_time(run: Session, feeds: Feeds, seconds: float) -> float:
     best, now = math.inf, time.perf_counter()
     deadline = now + seconds
     while now < deadline:

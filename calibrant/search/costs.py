@@ -4,17 +4,19 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
-from calibrant.calibrate.statistics import Statistics, get_ranges
 from calibrant.data.dataset import Dataset
-from calibrant.quantization.emission import quantized_graph
-from calibrant.quantization.encoding import Encoding
-from calibrant.quantization.fit import Fitted
-from calibrant.quantization.plan import INTEGER_RUNGS, Plan, Rung
-from calibrant.quantization.region import Region, integer_region
-from calibrant.search.ladder import top_rungs
+from calibrant.quant.calibrate.statistics import Statistics, get_ranges
+from calibrant.quant.emit.step import quantized_graph
+from calibrant.quant.plan.region import Region, integer_region
+from calibrant.quant.spec.encoding import Encoding
+from calibrant.quant.spec.fit import Fitted
+from calibrant.quant.spec.plan import Plan
+from calibrant.quant.spec.precision import INTEGER_PRECISIONS, Precision
+from calibrant.records import Ref
+from calibrant.search.ladder import top_precisions
 from calibrant.search.profiling import profile_layers
 from calibrant.store.documents import Document
-from calibrant.store.store import Ref, Store
+from calibrant.store.objects import Store
 from calibrant.targets.table import Target
 
 # In units of QuantizeLinear's time for an element: an element-wise operator, and finding a token's extreme.
@@ -35,8 +37,10 @@ class Costs(Document):
     """To take it to 8 bits with a scale for each token, and to apply those to its readers' results."""
     rest: float
 
-    def total(self, rungs: Mapping[str, Rung], region: Region, dynamic: set[int]) -> float:
-        layers = sum((self.integers if rungs[name] in INTEGER_RUNGS else self.floats)[name] for name in self.floats)
+    def total(self, precisions: Mapping[str, Precision], region: Region, dynamic: set[int]) -> float:
+        layers = sum(
+            (self.integers if precisions[name] in INTEGER_PRECISIONS else self.floats)[name] for name in self.floats
+        )
         converted = (*region.entries, *region.exits)
         converting = sum(self.conversions.get(index, 0) for index in converted)
         return self.rest + layers + converting + sum(self.dynamic.get(index, 0) for index in dynamic)
@@ -65,14 +69,14 @@ def measure_costs(
 ) -> Ref:
     """`machine` is here for the step's key."""
     planned, seen, fitted = Plan.get(store, plan), Statistics.get(store, statistics), Fitted.get(store, fit)
-    static = top_rungs(planned, fitted, "static")
+    static = top_precisions(planned, fitted, "static")
     kernels = [layer for layer in planned.layers if static[layer.name] == "static"]
     if target.spelling != "operators" or not kernels:
         return counted_costs(planned, seen).put(store)
     feeds = Dataset(store, rows).typical_batch(batch_size).feeds
     slow, fast = (
-        profile_layers(store, quantized_graph(store, graph, planned, fitted, rungs, target), feeds, threads)
-        for rungs in (top_rungs(planned, fitted, "weights"), static)
+        profile_layers(store, quantized_graph(store, graph, planned, fitted, precisions, target), feeds, threads)
+        for precisions in (top_precisions(planned, fitted, "weights"), static)
     )
     # Layers that do the same work get the best time among them, which takes out most of the noise.
     twins = defaultdict(list)

@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from calibrant.quantization.fit import Fitted
-from calibrant.quantization.held_weights import variant_for
-from calibrant.quantization.plan import INTEGER_RUNGS, Plan, Rung
-from calibrant.quantization.region import integer_region
+from calibrant.quant.emit.weights import variant_for
+from calibrant.quant.plan.region import integer_region
+from calibrant.quant.spec.fit import Fitted
+from calibrant.quant.spec.plan import Plan
+from calibrant.quant.spec.precision import INTEGER_PRECISIONS, Precision
 from calibrant.search.costs import Costs
 from calibrant.search.sensitivity import Sensitivity
 from calibrant.targets.table import Target
 
-Rungs = dict[str, Rung]
+Precisions = dict[str, Precision]
 
 # Moves are ranked afresh this often, as neighbours in an integer chain change each other's worth.
 MOST_RANKINGS = 24
@@ -25,7 +26,7 @@ HUGE_MOVE = 0.25
 
 @dataclass(frozen=True)
 class Point:
-    rungs: Rungs
+    precisions: Precisions
     noise: float
     time: float
 
@@ -41,27 +42,27 @@ class Predictor:
         self._sizes = {name: math.prod(users[0].shape) for name, users in self._users.items()}
         self._all_weights = sum(self._sizes.values()) + plan.other_weights
 
-    def point(self, rungs: Rungs) -> Point:
-        region = integer_region(self._plan, rungs, self._fitted.encodings, chains=self._target.integer_chains)
-        dynamic = {layer.source for layer in self._plan.layers if rungs[layer.name] == "dynamic"}
+    def point(self, precisions: Precisions) -> Point:
+        region = integer_region(self._plan, precisions, self._fitted.encodings, chains=self._target.integer_chains)
+        dynamic = {layer.source for layer in self._plan.layers if precisions[layer.name] == "dynamic"}
         felt = self._sensitivity
         noise = sum(felt.static[index] for index in region.rounded)
         noise += sum(felt.dynamic[index] for index in dynamic)
-        noise += sum(self._weight_noise(name, rungs) for name in self._users)
-        return Point(rungs, noise, self._costs.total(rungs, region, dynamic))
+        noise += sum(self._weight_noise(name, precisions) for name in self._users)
+        return Point(precisions, noise, self._costs.total(precisions, region, dynamic))
 
-    def of_layers(self, top: Rungs) -> dict[str, float]:
-        """Each layer's own noise at its top rung: that of its weight, and of its input and output in integers."""
+    def of_layers(self, top: Precisions) -> dict[str, float]:
+        """Each layer's own noise at its top precision: that of its weight, and of its input and output in integers."""
         noises = {}
         for weight, users in self._users.items():
             for layer in users:
-                ends = (layer.reads, layer.writes) if top[layer.name] in INTEGER_RUNGS else ()
+                ends = (layer.reads, layer.writes) if top[layer.name] in INTEGER_PRECISIONS else ()
                 noises[layer.name] = self._weight_noise(weight, top) + sum(
                     self._sensitivity.static.get(index, 0) for index in ends if index is not None
                 )
         return noises
 
-    def leaving_integers(self, top: Rungs, lower: Rung) -> list[Point]:
+    def leaving_integers(self, top: Precisions, lower: Precision) -> list[Point]:
         """Plans that take layers down to `lower`, from the noisiest plan to the least noisy."""
         start, moves = self.point(top), self._moves(top, lower)
         # One huge layer, such as a language model's head, may cost far more time than the gate calls for.
@@ -69,14 +70,14 @@ class Predictor:
         paths = [self._path(start, each, lower) for each in ([moves] if len(small) == len(moves) else [small, moves])]
         return sorted([start, *(point for path in paths for point in path)], key=lambda point: -point.noise)
 
-    def _path(self, point: Point, moves: list[Rungs], lower: Rung) -> Iterator[Point]:
+    def _path(self, point: Point, moves: list[Precisions], lower: Precision) -> Iterator[Point]:
         """Makes the moves that save most noise for their time first."""
         at_once = math.ceil(len(moves) / min(MOST_RANKINGS, math.ceil(RANKING_BUDGET / (len(moves) ** 2 + 1))))
         while moves:
-            moves = sorted(moves, key=lambda move: -_worth(point, self.point(point.rungs | move)))
+            moves = sorted(moves, key=lambda move: -_worth(point, self.point(point.precisions | move)))
             for move in moves[:at_once]:
-                after = self.point(point.rungs | move)
-                still_open = all(point.rungs[name] in INTEGER_RUNGS for name in move)
+                after = self.point(point.precisions | move)
+                still_open = all(point.precisions[name] in INTEGER_PRECISIONS for name in move)
                 helps = lower in move.values() or after.noise < point.noise
                 if still_open and helps and (lower != "float" or self._room(after) >= 0):
                     point = after
@@ -90,36 +91,38 @@ class Predictor:
         """
         room = min(self._room(point), 1 if spare is None else spare) * self._all_weights
         idle = (
-            name for name, users in self._users.items() if all(point.rungs[each.name] == "weights" for each in users)
+            name
+            for name, users in self._users.items()
+            if all(point.precisions[each.name] == "weights" for each in users)
         )
-        noises = {name: self._weight_noise(name, point.rungs) for name in idle}
+        noises = {name: self._weight_noise(name, point.precisions) for name in idle}
         for name in sorted(noises, key=lambda name: -noises[name] / self._sizes[name]):
             size = self._sizes[name]
             if size <= room and (spare is None or noises[name] / size > point.noise / self._all_weights):
                 room -= size
-                floats: Rungs = {layer.name: "float" for layer in self._users[name]}
-                point = Point(point.rungs | floats, point.noise - noises[name], point.time)
+                floats: Precisions = {layer.name: "float" for layer in self._users[name]}
+                point = Point(point.precisions | floats, point.noise - noises[name], point.time)
                 yield point
 
     def _room(self, point: Point) -> float:
         """The share of weights that may still become float."""
-        return self._plan.int8_share(point.rungs) - self._least_int8
+        return self._plan.int8_share(point.precisions) - self._least_int8
 
-    def _weight_noise(self, name: str, rungs: Rungs) -> float:
+    def _weight_noise(self, name: str, precisions: Precisions) -> float:
         users = self._users[name]
-        if all(rungs[layer.name] == "float" for layer in users):
+        if all(precisions[layer.name] == "float" for layer in users):
             return 0
-        return self._sensitivity.weights[name][variant_for(self._fitted, users, rungs)]
+        return self._sensitivity.weights[name][variant_for(self._fitted, users, precisions)]
 
-    def _moves(self, top: Rungs, lower: Rung) -> list[Rungs]:
+    def _moves(self, top: Precisions, lower: Precision) -> list[Precisions]:
         """Dense layers that read one variable move together: its error stays until the last of them has left."""
         units = defaultdict(list)
         for layer in self._plan.layers:
-            if top[layer.name] in INTEGER_RUNGS:
+            if top[layer.name] in INTEGER_PRECISIONS:
                 units[layer.name if layer.kind == "conv" else layer.reads].append(layer.name)
-        moves: list[Rungs] = [dict.fromkeys(names, lower) for names in units.values()]
+        moves: list[Precisions] = [dict.fromkeys(names, lower) for names in units.values()]
         if lower == "weights":
-            # A shared weight is stored for one rung alone.
+            # A shared weight is stored for one precision alone.
             shared = {
                 layer.reads
                 for users in self._users.values()

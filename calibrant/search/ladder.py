@@ -1,18 +1,19 @@
-"""The highest rung that each layer can take."""
+"""The highest precision that each layer can take."""
 
-from calibrant.quantization.fit import Fitted
-from calibrant.quantization.plan import Layer, Plan, Rung
+from calibrant.quant.spec.fit import Fitted
+from calibrant.quant.spec.plan import Layer, Plan
+from calibrant.quant.spec.precision import Precision
 
 
-def top_rungs(plan: Plan, fitted: Fitted, wanted: Rung) -> dict[str, Rung]:
+def top_precisions(plan: Plan, fitted: Fitted, wanted: Precision) -> dict[str, Precision]:
     return {
         layer.name: "float" if layer.excluded else "weights" if obstacle(layer, fitted, wanted) else wanted
         for layer in plan.layers
     }
 
 
-def obstacle(layer: Layer, fitted: Fitted, wanted: Rung) -> str:
-    """Why the layer cannot take that rung, or nothing."""
+def obstacle(layer: Layer, fitted: Fitted, wanted: Precision) -> str:
+    """Why the layer cannot take that precision, or nothing."""
     if layer.excluded:
         return "excluded by the job"
     if wanted == "weights":

@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
+from calibrant.arrays import Feeds
 from calibrant.graph.scopes import is_op, sole_reader, walk
-from calibrant.quantization.tags import LAYER
+from calibrant.quant.spec.tags import LAYER
 from calibrant.runtime.ort import open_graph, session_options
-from calibrant.runtime.sessions import Feeds
-from calibrant.store.store import Store
+from calibrant.store.objects import Store
 
 FEWEST_RUNS, MOST_RUNS, SECONDS = 2, 20, 0.5
 FUSED_ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh")

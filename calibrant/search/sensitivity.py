@@ -5,17 +5,19 @@ from dataclasses import dataclass
 
 from threadpoolctl import threadpool_limits
 
-from calibrant.calibrate.statistics import Statistics
 from calibrant.config.gate import GateOptions, MetricOptions
+from calibrant.evaluate.fidelity import measure_fidelity
+from calibrant.evaluate.reference import Reference, reference_outputs
 from calibrant.progress import track
-from calibrant.quantization.fit import Fitted, Rounded
-from calibrant.quantization.plan import LADDER, Layer, Plan, Rung
+from calibrant.quant.calibrate.statistics import Statistics
+from calibrant.quant.spec.fit import Fitted, Rounded
+from calibrant.quant.spec.plan import Layer, Plan
+from calibrant.quant.spec.precision import LADDER, Precision
+from calibrant.records import Ref
 from calibrant.runtime.workers import in_parallel
-from calibrant.search.gated import GatedGraph
+from calibrant.search.switched_graph import SwitchedGraph
 from calibrant.store.documents import Document
-from calibrant.store.store import Ref, Store
-from calibrant.validate.fidelity import measure_fidelity
-from calibrant.validate.reference import Reference, reference_outputs
+from calibrant.store.objects import Store
 
 # Multiplications for the whole step, which settle how many rows each measurement gets.
 BUDGET = 6e11
@@ -29,7 +31,7 @@ class Sensitivity(Document):
     static: dict[int, float]
     dynamic: dict[int, float]
     """By variable."""
-    weights: dict[str, dict[Rung, float]]
+    weights: dict[str, dict[Precision, float]]
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def measure_sensitivity(
     affordable = BUDGET * seen.rows / (sum(seen.multiplies.values()) * len(sources) + 1)
     rows = round(min(max(affordable, FEWEST_ROWS), MOST_ROWS))
     reference = _for_few_rows(store, reference, rows, gate)
-    gated = GatedGraph(store, graph, planned, fitted)
+    gated = SwitchedGraph(store, graph, planned, fitted)
 
     def measure(source: _Source) -> tuple[list[Rounded], float]:
         tried = [_first_variant(fitted, users[0].weight) for users in source.weights]
@@ -87,7 +89,7 @@ def _first_variant(fitted: Fitted, weight: str) -> Rounded:
     return next(fitted.weights[weight, variant] for variant in LADDER if (weight, variant) in fitted.weights)
 
 
-def _predicted(fitted: Fitted, users: list[Layer]) -> dict[Rung, float]:
+def _predicted(fitted: Fitted, users: list[Layer]) -> dict[Precision, float]:
     return {
         variant: sum(each.weight_noise for layer in users if (each := fitted.effects.get((layer.name, variant))))
         + 1e-12
@@ -96,10 +98,10 @@ def _predicted(fitted: Fitted, users: list[Layer]) -> dict[Rung, float]:
     }
 
 
-def _predicted_input(fitted: Fitted, source: _Source, rung: Rung) -> float:
+def _predicted_input(fitted: Fitted, source: _Source, precision: Precision) -> float:
     if source.variable is None:
         return 0
-    effects = (fitted.effects.get((users[0].name, rung)) for users in source.weights)
+    effects = (fitted.effects.get((users[0].name, precision)) for users in source.weights)
     return sum(effect.input_noise for effect in effects if effect) + 1e-12
 
 

@@ -4,13 +4,13 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from calibrant.config.quantization import SearchOptions
-from calibrant.quantization.plan import INTEGER_RUNGS, Rung
-from calibrant.search.frontier import Point, Predictor, Rungs, undominated
+from calibrant.quant.spec.precision import INTEGER_PRECISIONS, Precision
+from calibrant.search.frontier import Point, Precisions, Predictor, undominated
 from calibrant.search.trials import Trials
 
 NO_FASTER = "integer compute does not make the model faster here"
 FOR_THE_GATE = "the outputs are sensitive to it, and the gate demands a higher precision"
-CHEAP: dict[Rung, str] = {
+CHEAP: dict[Precision, str] = {
     "dynamic": "a scale for each token adds less error, at little cost in time",
     "weights": "float compute adds less error, at little cost in time",
     "float": "float weights add less error, at little cost in size",
@@ -22,67 +22,77 @@ NOISE_FOR_TIME = 6
 
 
 @dataclass(frozen=True)
-class Decision:
-    rungs: Rungs
+class Selection:
+    precisions: Precisions
     reasons: dict[str, str]
     """For each layer that was taken down."""
     note: str = ""
 
 
-def closest_plan(top: Rungs, predictor: Predictor, trials: Trials) -> Decision:
+def closest_plan(top: Precisions, predictor: Predictor, trials: Trials) -> Selection:
     """As few layers in float as the gate allows."""
     points = predictor.leaving_integers(top, "float")
     points += predictor.leaving_int8(points[-1])
-    rungs = points[_first_accepted(points, trials)].rungs
-    return Decision(rungs, {name: FOR_THE_GATE for name in top if rungs[name] != top[name]})
+    precisions = points[_first_accepted(points, trials)].precisions
+    return Selection(precisions, {name: FOR_THE_GATE for name in top if precisions[name] != top[name]})
 
 
 def fastest_plan(
-    top: Rungs, predictor: Predictor, trials: Trials, options: SearchOptions, *, race: bool, timed: bool
-) -> Decision:
+    top: Precisions, predictor: Predictor, trials: Trials, options: SearchOptions, *, race: bool, timed: bool
+) -> Selection:
     # The order ends in float compute throughout, even where that is predicted to be no more accurate.
-    floats: Rungs = {name: "weights" if rung in INTEGER_RUNGS else rung for name, rung in top.items()}
+    floats: Precisions = {
+        name: "weights" if precision in INTEGER_PRECISIONS else precision for name, precision in top.items()
+    }
     path = undominated([*predictor.leaving_integers(top, "weights"), predictor.point(floats)])
     points = [[each, *predictor.leaving_int8(each, spare=options.float_share)][-1] for each in path]
     in_float = len(points) - 1
     points += predictor.leaving_int8(points[-1])
     quickest = 0
     wished = chosen = _within_slack(points[: in_float + 1], quickest, options.speed_slack)
-    if not trials.accepts(points[wished].rungs):
+    if not trials.accepts(points[wished].precisions):
         chosen += _first_accepted(points[wished:], trials)
         calmer = _within_slack(points[: max(in_float, chosen) + 1], chosen, options.speed_slack)
-        chosen = calmer if trials.accepts(points[calmer].rungs) else chosen
+        chosen = calmer if trials.accepts(points[calmer].precisions) else chosen
     fast, slow = points[chosen], points[in_float]
     trusted = timed and slow.time > max(TRUSTED_SECONDS, TRUSTED_SPEEDUP * fast.time)
-    if chosen < in_float and race and not trusted and not trials.outruns(fast.rungs, slow.rungs):
+    if chosen < in_float and race and not trusted and not trials.outruns(fast.precisions, slow.precisions):
         quickest = wished = in_float
         chosen = in_float + _first_accepted(points[in_float:], trials)
-    rungs = points[chosen].rungs
+    precisions = points[chosen].precisions
     if race and chosen < in_float:
         # A float Conv among integer ones makes the runtime change layouts, at a cost that the table does not show.
-        whole = rungs | {name: top[name] for name in predictor.convs}
-        if whole != rungs and trials.accepts(whole) and trials.outruns(whole, rungs, options.speed_slack * timed):
-            rungs = whole
+        whole = precisions | {name: top[name] for name in predictor.convs}
+        if (
+            whole != precisions
+            and trials.accepts(whole)
+            and trials.outruns(whole, precisions, options.speed_slack * timed)
+        ):
+            precisions = whole
 
-    def reason(name: str, rung: Rung) -> str:
-        if rung == "weights" == path[quickest].rungs[name]:
+    def reason(name: str, precision: Precision) -> str:
+        if precision == "weights" == path[quickest].precisions[name]:
             return NO_FASTER
-        spared = rung == "float" == points[min(chosen, in_float)].rungs[name]
-        return CHEAP[rung] if spared or rung == points[wished].rungs[name] else FOR_THE_GATE
+        spared = precision == "float" == points[min(chosen, in_float)].precisions[name]
+        return CHEAP[precision] if spared or precision == points[wished].precisions[name] else FOR_THE_GATE
 
     note = ""
-    if "static" in top.values() and set(rungs.values()).isdisjoint(INTEGER_RUNGS):
+    if "static" in top.values() and set(precisions.values()).isdisjoint(INTEGER_PRECISIONS):
         cause = "is no faster on this machine" if wished == in_float else "is not accurate enough to be faster"
         note = f"Integer compute {cause}: weights are INT8, and the model computes in float."
-    return Decision(rungs, {name: reason(name, rung) for name, rung in rungs.items() if rung != top[name]}, note)
+    return Selection(
+        precisions,
+        {name: reason(name, precision) for name, precision in precisions.items() if precision != top[name]},
+        note,
+    )
 
 
 def _first_accepted(points: list[Point], trials: Trials) -> int:
     """If none is, the last and most accurate."""
     first = 0
-    if len(points) > 1 and not trials.accepts(points[0].rungs):
-        first = bisect_left(points, True, 1, len(points) - 1, key=lambda point: trials.accepts(point.rungs))
-    trials.accepts(points[first].rungs)
+    if len(points) > 1 and not trials.accepts(points[0].precisions):
+        first = bisect_left(points, True, 1, len(points) - 1, key=lambda point: trials.accepts(point.precisions))
+    trials.accepts(points[first].precisions)
     return first
 
 

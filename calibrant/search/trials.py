@@ -6,17 +6,18 @@ from collections.abc import Callable
 
 from calibrant.config.gate import GateOptions
 from calibrant.data.dataset import Dataset
+from calibrant.evaluate.accumulator import RATIO_LIMIT, decibels
+from calibrant.evaluate.fidelity import measure_fidelity
+from calibrant.evaluate.reference import Reference
 from calibrant.progress import announce
-from calibrant.quantization.plan import Rung
-from calibrant.runtime.sessions import Run, open_model
+from calibrant.quant.spec.choice import Trial
+from calibrant.quant.spec.precision import Precision
+from calibrant.records import Ref
+from calibrant.runtime.protocol import Session, open_model
 from calibrant.runtime.timing import compare_speed
-from calibrant.search.choice import Trial
-from calibrant.search.frontier import Rungs
-from calibrant.store.store import Ref, Store
+from calibrant.search.frontier import Precisions
+from calibrant.store.objects import Store
 from calibrant.targets.table import Target
-from calibrant.validate.fidelity import measure_fidelity
-from calibrant.validate.reference import Reference
-from calibrant.validate.tally import RATIO_LIMIT, decibels
 
 # Multiplications in a first look at a plan, which settles the matter if it is this many times off the margin.
 GLANCE_BUDGET = 1e11
@@ -31,7 +32,7 @@ class Trials:
     def __init__(
         self,
         store: Store,
-        emit: Callable[[Rungs], Ref],
+        emit: Callable[[Precisions], Ref],
         reference: Ref,
         target: Target,
         gate: GateOptions,
@@ -45,40 +46,40 @@ class Trials:
         if self._stored.metric and self._stored.metric.name == "perplexity":
             allowed = PERPLEXITY_SHARE * math.log1p(gate.max_metric_loss)
             self._gate = gate.model_copy(update={"max_kl": min(gate.max_kl, allowed)})
-        self._made: dict[tuple[Rung, ...], Trial] = {}
+        self._made: dict[tuple[Precision, ...], Trial] = {}
 
-    def accepts(self, rungs: Rungs) -> bool:
-        key = tuple(rungs.values())
+    def accepts(self, precisions: Precisions) -> bool:
+        key = tuple(precisions.values())
         if key not in self._made:
             announce(f"Trying plan {len(self._made) + 1}")
-            run = self._open(rungs)
+            run = self._open(precisions)
             for limit in (self._glance, None) if 2 * self._glance <= self._stored.row_limit else (None,):
                 fidelity = measure_fidelity(self._store, self._reference, run, self._gate, limit=limit)
-                if not self._margin / CLEAR < fidelity.strain < self._margin * CLEAR:
+                if not self._margin / CLEAR < fidelity.budget_share < self._margin * CLEAR:
                     break
             self._made[key] = Trial(
-                layers=Counter(rungs.values()),
+                layers=Counter(precisions.values()),
                 predicted_speedup=None,
                 sqnr_db=decibels(fidelity.noise),
-                strain=min(fidelity.strain, RATIO_LIMIT),
-                accepted=fidelity.strain <= self._margin,
+                budget_share=min(fidelity.budget_share, RATIO_LIMIT),
+                accepted=fidelity.budget_share <= self._margin,
             )
         return self._made[key].accepted
 
-    def outruns(self, rungs: Rungs, other: Rungs, lead: float = 0) -> bool:
+    def outruns(self, precisions: Precisions, other: Precisions, lead: float = 0) -> bool:
         """Whether the first plan is faster beyond doubt, by more than that share."""
         timing = self._gate.timing
         feeds = Dataset(self._store, self._stored.rows).typical_batch(timing.batch_size).feeds
-        speed = compare_speed(self._open(other, spin=True), self._open(rungs, spin=True), feeds, RACE_SECONDS)
+        speed = compare_speed(self._open(other, spin=True), self._open(precisions, spin=True), feeds, RACE_SECONDS)
         return speed.speedup > 1 + lead + min(speed.noise, 0.1)
 
-    def record(self, chosen: Rungs, speedup_of: Callable[[Rungs], float | None]) -> tuple[Trial, ...]:
+    def record(self, chosen: Precisions, speedup_of: Callable[[Precisions], float | None]) -> tuple[Trial, ...]:
         plans = (dict(zip(chosen, key, strict=True)) for key in self._made)
         return tuple(
-            trial.model_copy(update={"chosen": rungs == chosen, "predicted_speedup": speedup_of(rungs)})
-            for rungs, trial in zip(plans, self._made.values(), strict=True)
+            trial.model_copy(update={"chosen": precisions == chosen, "predicted_speedup": speedup_of(precisions)})
+            for precisions, trial in zip(plans, self._made.values(), strict=True)
         )
 
-    def _open(self, rungs: Rungs, *, spin: bool = False) -> Run:
+    def _open(self, precisions: Precisions, *, spin: bool = False) -> Session:
         threads = self._gate.timing.threads if spin else 0
-        return open_model(self._store.path(self._emit(rungs)), self._target.runtime, threads, spin=spin)
+        return open_model(self._store.path(self._emit(precisions)), self._target.runtime, threads, spin=spin)

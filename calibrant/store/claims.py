@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from calibrant.records import Ref
 from calibrant.store.locks import held_file, is_held, locked
-from calibrant.store.store import Ref, Store
+from calibrant.store.objects import Store
 
 
 class ClaimingStore(Store):

@@ -4,17 +4,12 @@ from typing import Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from calibrant.store.store import Ref, Store
+from calibrant.records import Record, Ref
+from calibrant.store.objects import Store
 
 FORMAT_VERSION = 1
-
-
-class Record(BaseModel):
-    """A frozen part of a document."""
-
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
 
 
 class Document(Record):

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-from calibrant.store.store import Ref, Store
+from calibrant.arrays import Array
+from calibrant.records import Ref
+from calibrant.store.objects import Store
 
 # Shape inference and the runtimes need to read small constants in place.
 INLINE_BYTES = 8192
 
 
-def put_array(store: Store, array: NDArray[Any]) -> Ref:
+def put_array(store: Store, array: Array) -> Ref:
     """Stores an array's bytes where graphs can use them as a weight."""
     return store.put_bytes(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, ".bin", "weights/")
 
@@ -26,7 +26,7 @@ def stored_tensor(
     return ir.ExternalTensor(ref, 0, length, dtype, shape=ir.Shape(shape), name=name, base_dir=store.objects)
 
 
-def read_tensor(tensor: ir.TensorProtocol) -> NDArray[Any]:
+def read_tensor(tensor: ir.TensorProtocol) -> Array:
     """A tensor's values. External ones are read, not left mapped, so their memory goes with the array."""
     if isinstance(tensor, ir.ExternalTensor) and _is_in_a_store(tensor) and tensor.dtype.bitwidth >= 8:
         return np.fromfile(tensor.path, tensor.dtype.numpy()).reshape(tensor.shape.numpy())

@@ -2,25 +2,12 @@
 
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
 
-from calibrant.store.documents import Document, Record
+from calibrant.records import Ref
+from calibrant.results import Status, StepUse
+from calibrant.store.documents import Document
+from calibrant.store.objects import Store
 from calibrant.store.steps import write_record
-from calibrant.store.store import Ref, Store
-
-Status = Literal["running", "passed", "failed", "error"]
-
-
-class StepUse(Record):
-    """One step of one run."""
-
-    name: str
-    key: str
-    artifact: Ref
-    path: Path
-    """The artifact's file."""
-    seconds: float
-    reused: bool
 
 
 class RunRecord(Document):

@@ -13,12 +13,13 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
+from calibrant.records import Ref
 from calibrant.store.documents import Document
 from calibrant.store.locks import locked
-from calibrant.store.store import REF_PATTERN, Ref, Store, sync
+from calibrant.store.objects import REF_PATTERN, Store, sync
 
 PACKAGE = Path(__file__).parent.parent
-OUTSIDE_THE_ENGINE = {"cli", "flows", "inspection", "report", "services", "tasks", "tracking"}
+OUTSIDE_THE_ENGINE = {"cli", "flows", "inspection", "report", "servers", "tasks", "tracking"}
 LIBRARIES = (
     *("numpy", "scipy", "pyarrow", "tokenizers", "pillow"),
     *("onnx", "onnx-ir", "onnxruntime", "openvino"),

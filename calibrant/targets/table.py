@@ -4,6 +4,7 @@ from importlib.resources import files
 from typing import Literal
 
 import yaml
+from pydantic import Field
 
 from calibrant.config.section import Section
 from calibrant.errors import InputError
@@ -29,7 +30,7 @@ class Target(Section):
     """Whether Conv outputs are quantized too, and stay so through Add, pooling and data movement."""
     skip_factors: bool
     """Whether a skip connection may carry per-channel factors."""
-    rungs: tuple[Literal["static", "dynamic", "weights"], ...]
+    precisions: tuple[Literal["static", "dynamic", "weights"], ...] = Field(alias="rungs")
     integer_tables: bool = True
     """Whether a Gather may read INT8 rows. Otherwise it reads the whole table through a DequantizeLinear."""
     skips_passes: tuple[str, ...] = ()

@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from calibrant.data.splitting import Splits
+from calibrant.data.split import Splits
 from calibrant.data.stored import StoredRows, get_index
-from calibrant.graph.export import write_model
 from calibrant.graph.signature import signature_of
-from calibrant.quantization.plan import INTEGER_RUNGS
+from calibrant.modelio.export import write_model
+from calibrant.quant.spec.choice import Choice
+from calibrant.quant.spec.precision import INTEGER_PRECISIONS
+from calibrant.records import Ref
 from calibrant.report.page import render_report
-from calibrant.results import Outcome
-from calibrant.search.choice import Choice
+from calibrant.results import Outcome, StepUse
 from calibrant.store.graphs import get_graph
-from calibrant.store.runs import StepUse
-from calibrant.store.store import REF_PATTERN, Ref, Store
+from calibrant.store.objects import REF_PATTERN, Store
 
 DIGESTS = {"load-model": "model", "load-data": "data", "load-eval": "eval", "emit": "int8"}
 USES = {"load-data": "calibration", "load-eval": "evaluation"}
@@ -51,8 +51,10 @@ def gather(store: Store, outcome: Outcome, folder: Path) -> dict[str, object]:
 def _curves(choice: Choice) -> Iterator[tuple[str, float, int]]:
     """Metrics with a point for each of the search's trials, and for each layer in the order of `search.json`."""
     for number, trial in enumerate(choice.trials):
-        figures = {"sqnr_db": trial.sqnr_db, "strain": trial.strain, "predicted_speedup": trial.predicted_speedup}
-        figures["integer_layers"] = sum(count for rung, count in trial.layers.items() if rung in INTEGER_RUNGS)
+        figures = {"sqnr_db": trial.sqnr_db, "strain": trial.budget_share, "predicted_speedup": trial.predicted_speedup}
+        figures["integer_layers"] = sum(
+            count for precision, count in trial.layers.items() if precision in INTEGER_PRECISIONS
+        )
         yield from ((f"trial_{name}", value, number) for name, value in figures.items() if value is not None)
     yield from (("layer_sensitivity", noise, number) for number, noise in enumerate(choice.sensitivity.values()))
 

@@ -12,9 +12,9 @@ from mlflow.models import Model
 
 from calibrant.errors import InputError
 from calibrant.store.claims import ClaimingStore
-from calibrant.store.collection import downloads_folder
+from calibrant.store.gc import downloads_folder
 from calibrant.store.locks import locked
-from calibrant.store.store import Store, file_digest
+from calibrant.store.objects import Store, file_digest
 
 
 def onnx_file(store: Store, uri: str, created: int) -> Path:

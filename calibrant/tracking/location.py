@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from calibrant.errors import redact
-from calibrant.services.served import served
-from calibrant.store.store import claim_folder
+from calibrant.store.objects import claim_folder
+from calibrant.store.served import served
 
 USUAL_UI = "http://127.0.0.1:5000"
 

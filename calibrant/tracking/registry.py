@@ -10,7 +10,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.utils.models import get_model_name_and_version
 
 from calibrant.errors import InputError, redact
-from calibrant.store.store import Store
+from calibrant.store.objects import Store
 from calibrant.tracking.downloads import onnx_file
 from calibrant.tracking.location import tracking_uri
 from calibrant.tracking.retention import note_registration

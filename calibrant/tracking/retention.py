@@ -4,9 +4,9 @@ from contextlib import closing
 from pathlib import Path
 
 from calibrant.config.operations import RetentionOptions
-from calibrant.store.collection import Sweep, collect_garbage
-from calibrant.store.store import Store
-from calibrant.store.verification import existing_store
+from calibrant.store.gc import Sweep, collect_garbage
+from calibrant.store.objects import Store
+from calibrant.store.verify import existing_store
 from calibrant.tracking.process import Tracker
 
 

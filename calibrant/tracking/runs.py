@@ -14,11 +14,11 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
 from calibrant.errors import redact
+from calibrant.runtime.machine import cpu_features, cpu_name
+from calibrant.store.objects import Store
 from calibrant.store.steps import engine_versions
-from calibrant.store.store import Store
 from calibrant.tracking.client import experiment_id
 from calibrant.tracking.location import run_url
-from calibrant.tracking.machine import cpu_features, cpu_name
 from calibrant.tracking.onnx_flavor import log_model
 from calibrant.tracking.stale import close_stale_runs
 

@@ -8,8 +8,9 @@ import time
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
+from calibrant.records import Ref
 from calibrant.store.documents import get_table
-from calibrant.store.store import Ref, Store
+from calibrant.store.objects import Store
 from calibrant.tracking.client import experiment_id
 
 JOB_TAG, INPUTS_TAG = "calibrant.schedule", "calibrant.inputs"

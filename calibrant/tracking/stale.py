@@ -7,7 +7,7 @@ import psutil
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
-from calibrant.store.store import Store
+from calibrant.store.objects import Store
 
 # Another machine's processes cannot be seen, and a container's host name is gone with it.
 LONGEST_RUN_SECONDS = 7 * 24 * 3600

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from calibrant.errors import exit_code_of, explain
-from calibrant.services.loopback import quick_imports
+from calibrant.imports import quick_imports
 from calibrant.store.claims import ClaimingStore
 from calibrant.tracking.location import home_database, tracking_uri
 

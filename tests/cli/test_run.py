@@ -17,7 +17,7 @@ from support.flow import calibrant, command_line, tiny_model, tiny_samples, writ
 from calibrant.cli.main import main
 from calibrant.config.loading import load_job
 from calibrant.store.locks import locked
-from calibrant.store.store import Store
+from calibrant.store.objects import Store
 
 KEPT = b"the model in service"
 

@@ -12,7 +12,7 @@ from distributed import LocalCluster
 from support.flow import calibrant, tiny_model, write_tiny_job
 
 from calibrant.store.locks import locked
-from calibrant.store.store import Store
+from calibrant.store.objects import Store
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 

@@ -16,9 +16,9 @@ from calibrant.config.loading import load_job
 from calibrant.errors import CalibrantError
 from calibrant.flows.launch import launch
 from calibrant.flows.outline import step_names
-from calibrant.graph import export
-from calibrant.search.choice import Choice
-from calibrant.store.store import Store
+from calibrant.modelio import export
+from calibrant.quant.spec.choice import Choice
+from calibrant.store.objects import Store
 
 
 def predict(path, x):

@@ -13,8 +13,8 @@ from support.graphs import (
 from calibrant.errors import InputError
 from calibrant.graph.names import NamePool
 from calibrant.graph.origins import matches, origins_of
-from calibrant.graph.source import load_notes, renamed_on_load
-from calibrant.graph.structure import check_structure
+from calibrant.graph.wiring_check import check_structure
+from calibrant.modelio.load import load_notes, renamed_on_load
 from calibrant.store.graphs import get_graph
 
 X = np.float32([1, -2])

@@ -7,8 +7,8 @@ import pytest
 from support.flow import tiny_samples
 from support.judged import MARKUP, SHOWN
 
+from calibrant.store.objects import Store
 from calibrant.store.runs import all_runs, save_run
-from calibrant.store.store import Store
 
 
 @pytest.fixture

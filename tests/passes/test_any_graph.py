@@ -12,14 +12,14 @@ from support.random_graphs import random_model
 
 from calibrant.config.passes import PassOptions
 from calibrant.errors import InputError
-from calibrant.graph.export import write_model
-from calibrant.graph.structure import check_structure
+from calibrant.graph.wiring_check import check_structure
+from calibrant.modelio.export import write_model
 from calibrant.passes.equivalence import agree
 from calibrant.passes.pipeline import pass_names
 from calibrant.passes.runner import run_pass
 from calibrant.runtime.ort import open_session
 from calibrant.store.graphs import get_graph
-from calibrant.store.store import Store
+from calibrant.store.objects import Store
 
 NAMES = pass_names(PassOptions(extra=("merge-matmuls",)))
 MOST_NODES = 60

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from calibrant.quant.spec.choice import Trial
 from calibrant.report import charts, figures
 from calibrant.report.account import Scale
-from calibrant.search.choice import Trial
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
@@ -21,8 +21,8 @@ def test_any_values_get_a_few_ticks_and_keep_their_order(make, values):
 
 def test_trials_that_were_exact_or_gave_nan_lie_at_the_edges():
     trials = [
-        Trial(layers={}, predicted_speedup=speed, sqnr_db=0, strain=strain, accepted=False)
-        for speed, strain in ((1, 0), (2, math.inf))
+        Trial(layers={}, predicted_speedup=speed, sqnr_db=0, budget_share=budget_share, accepted=False)
+        for speed, budget_share in ((1, 0), (2, math.inf))
     ]
     chart = figures.search_chart(trials)
     assert [chart.y(mark.y) for mark in chart.marks] == [charts.BOTTOM, charts.TOP]

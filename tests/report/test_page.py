@@ -6,7 +6,7 @@ from support.browser import element, open_browser
 from support.judged import SHOWN
 
 from calibrant.report.page import render_report
-from calibrant.store.store import Store
+from calibrant.store.objects import Store
 
 SECTIONS = [
     *("FP32 against INT8", "Error along the depth", "Layers", "Activation ranges"),

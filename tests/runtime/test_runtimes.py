@@ -8,7 +8,7 @@ from support.gate import normal, put_text
 
 from calibrant.errors import InputError
 from calibrant.runtime.kernels import integer_kernels
-from calibrant.runtime.sessions import open_model
+from calibrant.runtime.protocol import open_model
 
 RUNTIMES = ["onnxruntime", "openvino"]
 QUANTIZED = """q = QuantizeLinear(x, s, u) d = DequantizeLinear(q, s, u) w = DequantizeLinear(wq, s, i)

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from calibrant.config.quantization import FitOptions
+from calibrant.records import Ref
 from calibrant.store import steps
 from calibrant.store.documents import Document
 from calibrant.store.steps import lineage, perform, step_key
-from calibrant.store.store import Ref
 
 
 class Pair(Document):

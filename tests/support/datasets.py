@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 from calibrant.config.reading import ReadOptions, SplitOptions
 from calibrant.data.dataset import Dataset
-from calibrant.data.loading import load_data
-from calibrant.data.splitting import Splits, split_data
+from calibrant.data.load import load_data
+from calibrant.data.split import Splits, split_data
 from calibrant.graph.signature import Port, Signature, signature_of
 from calibrant.store.graphs import get_graph
 

@@ -8,20 +8,20 @@ import onnx
 from support.datasets import store_dataset
 from support.graphs import after_passes, load, model_of, operators, outputs_of
 
-from calibrant.calibrate.collection import collect_statistics
-from calibrant.calibrate.statistics import merge_statistics
 from calibrant.config.quantization import CalibrationOptions, FitOptions, LayerOptions
-from calibrant.graph.export import write_model
-from calibrant.quantization.coverage import Coverage, measure_coverage
-from calibrant.quantization.emission import emit
-from calibrant.quantization.fit import Fitted
-from calibrant.quantization.fitting import fit_layers
-from calibrant.quantization.plan import Plan
-from calibrant.quantization.planning import plan_layers
+from calibrant.gate.coverage import Coverage, measure_coverage
+from calibrant.modelio.export import write_model
+from calibrant.quant.calibrate.statistics import merge_statistics
+from calibrant.quant.calibrate.step import collect_statistics
+from calibrant.quant.emit.step import emit
+from calibrant.quant.fit.step import fit_layers
+from calibrant.quant.plan.step import plan_layers
+from calibrant.quant.spec.choice import Choice
+from calibrant.quant.spec.fit import Fitted
+from calibrant.quant.spec.plan import Plan
 from calibrant.runtime.kernels import optimized_graph
-from calibrant.runtime.sessions import open_model
-from calibrant.search.choice import Choice
-from calibrant.search.ladder import top_rungs
+from calibrant.runtime.protocol import open_model
+from calibrant.search.ladder import top_precisions
 from calibrant.store.graphs import get_graph
 from calibrant.targets.table import load_target
 
@@ -92,12 +92,14 @@ class Engine:
         return self.fitted.encodings[self.index(value)]
 
     def emit(self, wanted="static", **by_weight):
-        """Each layer at the wanted rung if it can take it, but for those of the named weights."""
-        top = top_rungs(self.planned, self.fitted, wanted)
-        return self.emit_rungs({each.name: by_weight.get(each.weight, top[each.name]) for each in self.planned.layers})
+        """Each layer at the wanted precision if it can take it, but for those of the named weights."""
+        top = top_precisions(self.planned, self.fitted, wanted)
+        return self.emit_precisions(
+            {each.name: by_weight.get(each.weight, top[each.name]) for each in self.planned.layers}
+        )
 
-    def emit_rungs(self, rungs):
-        return Emitted(self, Choice(rungs=rungs, reasons={}, sensitivity={}, trials=()).put(self.store))
+    def emit_precisions(self, precisions):
+        return Emitted(self, Choice(precisions=precisions, reasons={}, sensitivity={}, trials=()).put(self.store))
 
 
 class Emitted:

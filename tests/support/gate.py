@@ -6,12 +6,12 @@ import onnx_ir as ir
 from support.datasets import store_dataset
 
 from calibrant.config.gate import GateOptions
-from calibrant.runtime.sessions import open_model
+from calibrant.evaluate.error_budget import fidelity_checks
+from calibrant.evaluate.fidelity import measure_fidelity
+from calibrant.evaluate.reference import Reference, reference_outputs
+from calibrant.gate.accuracy import Accuracy, measure_accuracy
+from calibrant.runtime.protocol import open_model
 from calibrant.store.graphs import put_graph
-from calibrant.validate.accuracy import Accuracy, measure_accuracy
-from calibrant.validate.checks import fidelity_checks
-from calibrant.validate.fidelity import measure_fidelity
-from calibrant.validate.reference import Reference, reference_outputs
 
 
 def normal(*shape, seed=0):

@@ -7,10 +7,10 @@ import onnx
 from onnx import numpy_helper
 
 from calibrant.config.passes import PassOptions
-from calibrant.graph.evaluation import open_plainly
-from calibrant.graph.limits import body_protos
+from calibrant.graph.node_runner import open_plainly
+from calibrant.graph.protos import body_protos
 from calibrant.graph.scopes import walk
-from calibrant.graph.source import load_model
+from calibrant.modelio.load import load_model
 from calibrant.passes.pipeline import pass_names
 from calibrant.passes.registry import OPTIONAL
 from calibrant.passes.runner import run_pass

@@ -11,8 +11,8 @@ import psutil
 from mlflow import MlflowClient
 from support.flow import command_line
 
-from calibrant.services.prefect_server import secret_file
-from calibrant.services.served import Served, served
+from calibrant.servers.prefect_server import secret_file
+from calibrant.store.served import Served, served
 from calibrant.tracking.location import home_database
 
 

@@ -25,11 +25,11 @@ def encoder(store, target):
     return Engine(store, ernie(1), ernie_rows(64), target=target)
 
 
-@pytest.mark.parametrize("rung", ["static", "weights"])
+@pytest.mark.parametrize("precision", ["static", "weights"])
 @pytest.mark.parametrize("make", [residual_net, encoder])
-def test_tensorrt_gets_symmetric_int8_and_float_biases(store, make, rung):
+def test_tensorrt_gets_symmetric_int8_and_float_biases(store, make, precision):
     engine = make(store, "tensorrt")
-    emitted = engine.emit(rung)
+    emitted = engine.emit(precision)
     assert not {"QLinearConv", "MatMulInteger", "NonZero", "Compress"} & set(operators(emitted.model))
     for node in walk(emitted.model.graph):
         if is_op(node, "QuantizeLinear", "DequantizeLinear"):
@@ -41,7 +41,7 @@ def test_tensorrt_gets_symmetric_int8_and_float_biases(store, make, rung):
             is_int8 = value.is_initializer() and value.const_value.dtype.name == "INT8"
             if is_int8 or is_op(value.producer(), "QuantizeLinear"):
                 assert is_op(node, "QuantizeLinear", "DequantizeLinear"), node
-    layers = {layer.node for layer in engine.planned.layers if layer.reads is not None and rung == "static"}
+    layers = {layer.node for layer in engine.planned.layers if layer.reads is not None and precision == "static"}
     for node in (node for node in emitted.model.graph if node.name in layers):
         assert [value.producer().op_type for value in node.inputs[:2]] == ["DequantizeLinear"] * 2
         assert all(bias.const_value.dtype.name == "FLOAT" for bias in node.inputs[2:])
@@ -66,8 +66,8 @@ def test_a_tensorrt_model_of_fixed_shapes_opens_in_onnx_runtime(store, opset):
 def test_openvino_compiles_each_static_layer_to_an_int8_kernel(store, make, count):
     pytest.importorskip("calibrant.runtime.openvino")
     engine = make(store, "openvino")
-    for rung, kernels in (("static", count), ("weights", 0)):
-        emitted = engine.emit(rung)
+    for precision, kernels in (("static", count), ("weights", 0)):
+        emitted = engine.emit(precision)
         assert sum(layer.integer_kernel for layer in emitted.coverage.layers) == kernels
         assert emitted.sqnr() > 22
 

@@ -1,0 +1,147 @@
+"""Parquet and Arrow, from files or from memory."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from calibrant.data.formats.table import SAMPLED_ROWS, Table, TableRow, listed
+from calibrant.errors import InputError
+
+BATCH_VALUES = 1 << 20
+BUFFER_BYTES = 1 << 20
+PANDAS_INDEX = "__index_level_"
+
+Batches = Callable[[Sequence[str]], Iterable[pa.RecordBatch]]
+
+
+class ArrowTable(Table):
+    def __init__(self, origin: Path | str, schema: pa.Schema, batches: Batches) -> None:
+        super().__init__(origin)
+        self._batches = batches
+        self.columns = tuple(name for name in schema.names if not name.startswith(PANDAS_INDEX))
+        if repeated := sorted({name for name in self.columns if len(schema.get_all_field_indices(name)) > 1}):
+            raise InputError(f"{origin} has several columns called {listed(repeated)}. Rename all but one.")
+        strings = [field.name for field in schema if _is_text(field.type)]
+        if strings:
+            self.classify(list(islice(self.read(strings), SAMPLED_ROWS)))
+        # Beside the pictures themselves, the names of their files are of no use.
+        if encoded := tuple(field.name for field in schema if _is_encoded_image(field.type)):
+            self.images, self.names_images = encoded, False
+        self.has_single_values = not any(pa.types.is_nested(field.type) for field in schema)
+        self.may_name_classes = any("string" in str(field.type) for field in schema)
+
+    def read(self, columns: Sequence[str]) -> Iterator[TableRow]:
+        source, row = f"{self.name} row ", self.first_row
+        with _damage_reported(self.origin):
+            for batch in self._batches(columns):
+                for cells in zip(*(_cells(batch.column(name)) for name in columns), strict=True):
+                    yield TableRow(source, row, dict(zip(columns, cells, strict=True)))
+                    row += 1
+
+
+def arrow_in_memory(origin: str, table: pa.Table) -> ArrowTable:
+    return ArrowTable(origin, table.schema, lambda columns: table.select(columns).to_batches(1024))
+
+
+def open_parquet(path: Path) -> ArrowTable:
+    def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        # Without a buffer size a whole row group is read at once, and that is often the whole file.
+        with pq.ParquetFile(path, buffer_size=BUFFER_BYTES, pre_buffer=False) as file:
+            yield from file.iter_batches(_rows_per_batch(file.metadata), columns=list(columns), use_threads=False)
+
+    with _damage_reported(path), pq.ParquetFile(path) as file:
+        schema = file.schema_arrow
+    return ArrowTable(path, schema, batches)
+
+
+def open_arrow(path: Path) -> ArrowTable:
+    """Arrow's file format (Feather), or its stream format, in which Hugging Face's datasets are saved."""
+
+    @contextmanager
+    def opened() -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch]]]:
+        with pa.OSFile(str(path)) as file:
+            is_stream = file.read(6) != b"ARROW1"
+            file.seek(0)
+            reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+            yield reader.schema, reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+
+    def batches(_: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        with opened() as (_schema, stored):
+            for batch in stored:
+                # Arrow trusts the offsets in a file, and would read past a damaged one's end.
+                batch.validate(full=True)
+                yield batch
+
+    with _damage_reported(path), opened() as (schema, _):
+        return ArrowTable(path, schema, batches)
+
+
+@contextmanager
+def _damage_reported(origin: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        raise InputError(f"Cannot open {origin}: Permission denied.") from None
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"{origin} is damaged, or is not what its name says ({error}). Save it again.") from None
+
+
+def _rows_per_batch(metadata: pq.FileMetaData) -> int:
+    """Fewer rows where they are large: in values, or in bytes for pictures."""
+    if not metadata.num_row_groups:
+        return 1
+    group = metadata.row_group(0)
+    values = sum(group.column(at).num_values for at in range(group.num_columns))
+    return int(min(1024, max(1, BATCH_VALUES * group.num_rows // max(1, values, group.total_byte_size // 8))))
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _is_encoded_image(kind: pa.DataType) -> bool:
+    """A file's bytes, bare or in the struct that Hugging Face's datasets use."""
+    is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+    return bool(is_bytes or (pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0))
+
+
+def _cells(column: pa.Array) -> Iterable[Any]:
+    if isinstance(column.type, pa.FixedShapeTensorType) and not column.null_count:
+        return list(column.to_numpy_ndarray())
+    if _is_list(column.type):
+        return (_tensor(cell) for cell in column)
+    cells: list[Any] = column.to_pylist()
+    return [float(cell) if cell is not None else None for cell in cells] if pa.types.is_decimal(column.type) else cells
+
+
+def _tensor(cell: pa.Scalar) -> Any:
+    """Nested lists as one array, without a Python object for each number. Odd ones are left as lists."""
+    values = cell.values
+    if values is None:
+        return None
+    shape = [len(values)]
+    while _is_list(values.type) and not values.null_count:
+        if pa.types.is_fixed_size_list(values.type):
+            lengths = {values.type.list_size}
+        else:
+            lengths = set(np.diff(np.from_dlpack(values.offsets)).tolist()) or {0}
+        if len(lengths) > 1:
+            break
+        shape.append(lengths.pop())
+        values = values.flatten()
+    if values.null_count or not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+        return cell.as_py()
+    # `to_numpy` would import pandas.
+    return np.from_dlpack(values).reshape(shape) if math.prod(shape) else np.zeros(shape)

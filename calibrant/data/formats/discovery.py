@@ -1,0 +1,155 @@
+"""A file, a folder or a glob, as tables."""
+
+import errno
+import glob
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from calibrant.config.reading import ReadOptions
+from calibrant.data.formats.arrow import open_arrow, open_parquet
+from calibrant.data.formats.delimited import DelimitedTable
+from calibrant.data.formats.image_folders import ImageFolder, NamedImages
+from calibrant.data.formats.lines import JsonLinesTable, TextTable, open_json
+from calibrant.data.formats.listing import is_in_home, is_stray, walk
+from calibrant.data.formats.npy import ArrayTable, open_npy, open_npz
+from calibrant.data.formats.onnx_sets import INPUT_FILE, OnnxSet
+from calibrant.data.formats.table import LABEL_NAMES, Table, find_column, is_image_name, listed
+from calibrant.errors import InputError
+
+Reader = Callable[[Path, ReadOptions], Table]
+
+_TEXT_READERS: dict[str, Reader] = {
+    **dict.fromkeys((".csv", ".tsv"), DelimitedTable),
+    **dict.fromkeys((".jsonl", ".ndjson"), lambda path, options: JsonLinesTable(path, options.encoding)),
+    ".json": lambda path, options: open_json(path, options.encoding),
+    ".txt": lambda path, options: TextTable(path, options.encoding),
+}
+READERS: dict[str, Reader] = {
+    ".npy": lambda path, _: open_npy(path),
+    ".npz": lambda path, _: open_npz(path),
+    **dict.fromkeys((".parquet", ".pq"), lambda path, _: open_parquet(path)),
+    **dict.fromkeys((".arrow", ".feather", ".ipc"), lambda path, _: open_arrow(path)),
+    **_TEXT_READERS,
+    **{f"{suffix}.gz": reader for suffix, reader in _TEXT_READERS.items()},
+}
+FORMATS = ".npz, .npy, .parquet, .arrow, .csv, .tsv, .jsonl, .txt, images or test_data_set_* folders"
+
+# Among other files, .txt and .json are often notes or settings, so they count for less.
+_KIND_WEIGHTS = {"ONNX tensors": 1.0, "arrays": 1.0, "tables": 1.0, "images": 1.0, "text files": 0.3, "JSON files": 0.0}
+
+
+def open_files(spec: str, options: ReadOptions) -> Iterator[Table]:
+    """The tables one at a time, so that a folder of many is never held at once."""
+    path = Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111 (`Path.expanduser` raises on ~draft.txt)
+    if path.is_file() and not is_image_name(path.name):
+        yield _open_file(path, options)
+        return
+    folder, names = _list(spec, path)
+    kinds = defaultdict(list)
+    for name in names:
+        if kind := _kind_of(name):
+            kinds[kind].append(name)
+    if not kinds:
+        found = f"only {listed(names)}" if names else "no files"
+        raise InputError(f"{spec} holds {found}. Give {FORMATS}, or a module:function that reads your format.")
+    kind = max(_KIND_WEIGHTS, key=lambda kind: (len(kinds.get(kind, ())) * _KIND_WEIGHTS[kind], kind in kinds))
+    if kind == "images":
+        yield _open_images(folder, kinds["images"], kinds["tables"], options)
+        return
+    others = [name for other in ("arrays", "tables", "images") if other != kind for name in kinds[other]]
+    for table in _open_many(folder, kinds[kind], options):
+        if others:
+            table.notes += (f"Only the {kind} in {folder.name} were read, and not {listed(others)}.",)
+        yield table
+
+
+@contextmanager
+def unreadable_reported() -> Iterator[None]:
+    """A file that the user may not read is bad input. A full disk is not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
+            raise
+        raise InputError(f"Cannot open {error.filename}: {error.strerror}.") from None
+
+
+def _list(spec: str, path: Path) -> tuple[Path, list[str]]:
+    """A folder, and the files below it that are meant."""
+    if path.is_dir():
+        return path, walk(path)
+    if path.is_file():
+        return path.parent, [path.name]
+    if "://" in spec:
+        raise InputError(f"The data {spec} is an address. Download it, or read it in a module:function.")
+    if path.exists():
+        raise InputError(f"{spec} is a pipe or a device, which cannot be read twice. Save the data as a file.")
+    found = glob.glob(os.path.expanduser(spec), recursive=True)  # noqa: PTH111, PTH207
+    matches = [Path(match).absolute() for match in found if not is_stray(Path(match).name)]
+    ours = {parent for parent in {match.parent for match in matches} if is_in_home(parent)}
+    matches = [match for match in matches if match.parent not in ours]
+    if not matches:
+        problem = "matches no file" if glob.has_magic(spec) else "does not exist"
+        raise InputError(f"The data {spec} {problem}. Check the path.")
+    folder = Path(os.path.commonpath([match.parent for match in matches]))
+    files = {match for match in matches if match.is_file()}
+    files |= {match / name for match in matches if match.is_dir() for name in walk(match)}
+    return folder, sorted(file.relative_to(folder).as_posix() for file in files)
+
+
+def _suffix(name: str) -> str:
+    plain = name.casefold()
+    return PurePosixPath(plain.removesuffix(".gz")).suffix + (".gz" if plain.endswith(".gz") else "")
+
+
+def _kind_of(name: str) -> str | None:
+    if is_image_name(name):
+        return "images"
+    if INPUT_FILE.fullmatch(name.rpartition("/")[2]):
+        return "ONNX tensors"
+    suffix = _suffix(name)
+    special = {".npy": "arrays", ".npz": "arrays", ".txt": "text files", ".json": "JSON files"}
+    return special.get(suffix.removesuffix(".gz"), "tables") if suffix in READERS else None
+
+
+def _open_file(path: Path, options: ReadOptions) -> Table:
+    if (reader := READERS.get(_suffix(path.name))) is None:
+        raise InputError(f"{path} is of no known format. Give {FORMATS}, or a module:function that reads it.")
+    table = reader(path, options)
+    return NamedImages(table, path.parent, options.image.max_images) if table.names_images else table
+
+
+def _open_many(folder: Path, names: list[str], options: ReadOptions) -> Iterator[Table]:
+    sets = defaultdict(list)
+    for path in (folder / name for name in names):
+        if path.suffix == ".pb":
+            sets[path.parent].append(path)
+            continue
+        table = _open_file(path, options)
+        if isinstance(table, ArrayTable):
+            table.may_be_one_feed = len(names) > 1
+        yield table
+    yield from (OnnxSet(place, files) for place, files in sets.items())
+
+
+def _open_images(folder: Path, images: list[str], tables: list[str], options: ReadOptions) -> Table:
+    """By the one table among them that names images and has labels, if there is one."""
+    wanted = (options.label,) if options.label else LABEL_NAMES
+    labelled = []
+    for name in tables if options.label is not False else ():
+        try:
+            table = READERS[_suffix(name)](folder / name, options)
+        except InputError:
+            if "label" in name.casefold():
+                raise
+            continue
+        if table.names_images and find_column(table.columns, *wanted):
+            labelled.append(name)
+    if len(labelled) > 1:
+        raise InputError(f"{folder} has several tables of labels: {listed(labelled)}. Give one of them as the data.")
+    if labelled:
+        return _open_file(folder / labelled[0], options)
+    return ImageFolder(folder, images, options.image.max_images)

@@ -1,0 +1,48 @@
+"""Listing the user's folders."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from calibrant.errors import InputError
+from calibrant.store.objects import MARKER
+
+MAX_FILES = 2_000_000
+MAX_DEPTH = 32
+_NOT_DATA = ("readme", "license", "licence", "__macosx", "__pycache__")
+
+
+def is_stray(name: str) -> bool:
+    """What operating systems, editors and archives leave among the data."""
+    return name.startswith((".", "~$")) or name.casefold().partition(".")[0] in _NOT_DATA
+
+
+def is_in_home(folder: Path) -> bool:
+    """Whether Calibrant wrote it. The home often lies beside the data."""
+    return any((place / MARKER).exists() for place in (folder, *folder.parents))
+
+
+def walk(folder: Path) -> list[str]:
+    """The files below a folder, as sorted relative paths. Links are followed, and each folder is entered once."""
+    entered: set[Path] = set()
+
+    def below(place: Path, prefix: str) -> Iterator[str]:
+        if (real := place.resolve()) in entered or (place / MARKER).exists():
+            return
+        if prefix.count("/") > MAX_DEPTH:
+            raise InputError(f"{folder} nests deeper than the limit of {MAX_DEPTH} folders.")
+        entered.add(real)
+        with os.scandir(place) as entries:
+            found = sorted((entry.name, entry.is_dir(), entry.is_file()) for entry in entries)
+        for name, is_folder, is_file in found:
+            if is_folder and not is_stray(name):
+                yield from below(place / name, f"{prefix}{name}/")
+            elif is_file and not is_stray(name):
+                yield prefix + name
+
+    names = []
+    for name in below(folder, ""):
+        names.append(name)
+        if len(names) > MAX_FILES:
+            raise InputError(f"{folder} holds more than {MAX_FILES:,} files. Name a part of it.")
+    return names

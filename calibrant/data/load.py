@@ -1,0 +1,165 @@
+"""The user's data into the store."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from calibrant.config.reading import ReadOptions
+from calibrant.data.formats.discovery import open_files, unreadable_reported
+from calibrant.data.formats.in_memory import open_objects
+from calibrant.data.formats.table import CellError, Table, listed, quoted
+from calibrant.data.prepare.companions import Companions
+from calibrant.data.prepare.feeding import Feeding
+from calibrant.data.prepare.samples import SampleReader
+from calibrant.data.prepare.stored_arrays import InputCellError, RowMaker
+from calibrant.data.stored import StoredRows, put_index
+from calibrant.data.user_code import load_function, names_function
+from calibrant.data.write import RowWriter
+from calibrant.errors import InputError
+from calibrant.graph.signature import Signature
+from calibrant.records import Ref
+from calibrant.store.objects import Store, file_digest
+
+
+def locate_data(spec: str, *, options: ReadOptions) -> list[Path]:
+    """The files that the rows of a file, a folder or a glob come from."""
+    with unreadable_reported():
+        return [path for table in open_files(spec, options) for path in table.files]
+
+
+def data_digest(data: object, *, model: str | None, options: ReadOptions) -> str | None:
+    """A hash of every file that shapes the rows, and of its name. None for a function, or for data in memory."""
+    spec = _path_of(data)
+    if spec is None:
+        return None
+    digest, companions = hashlib.sha256(), Companions(model, options)
+    with unreadable_reported():
+        for table in open_files(spec, options):
+            base = Path(table.origin).parent
+            files = [(os.path.relpath(path, base), file_digest(path)) for path in table.files]
+            consulted = [path and file_digest(path) for path in companions.files_for(table)]
+            digest.update(json.dumps([files, consulted, table.columns, table.notes]).encode())
+    return digest.hexdigest()
+
+
+def load_data(
+    store: Store,
+    data: object,
+    *,
+    signature: Signature,
+    model: str | None = None,
+    options: ReadOptions = ReadOptions(),  # noqa: B008 (frozen)
+    metric: str = "auto",
+) -> Ref:
+    """Reads a path, a `module:function` or objects in memory. `model` is the address that companions lie beside."""
+    loader = _Loader(Feeding(signature, options.batched), Companions(model, options), options, metric)
+
+    def write(path: Path) -> None:
+        with path.open("wb") as file, unreadable_reported():
+            loader.write(file, data)
+
+    return loader.describe(store, store.put_file(write, ".bin")).put(store)
+
+
+class _Loader:
+    _writer: RowWriter
+    _maker: RowMaker
+
+    def __init__(self, layout: Feeding, companions: Companions, options: ReadOptions, metric: str) -> None:
+        self._layout, self._companions, self._options = layout, companions, options
+        self._reader = SampleReader(layout, companions, options, metric)
+        self._notes: dict[str, None] = {}
+        self._from_columns: set[str] = set()
+        self._paired = False
+
+    def write(self, file: BinaryIO, data: object) -> None:
+        self._writer = RowWriter(file, len(self._layout.inputs))
+        given = 0
+        for table in self._tables(data):
+            if not isinstance(table.origin, Path):
+                table.first_row = given
+            if table.columns:
+                given += self._write_table(table)
+        if not self._writer.count:
+            subject = os.fspath(data) if isinstance(data, str | os.PathLike) else "The data"
+            if self._reader.reads_windows:
+                raise InputError(f"{subject} is shorter than one window. Add text, or set reading.max_length.")
+            hint = " An iterator can be read only once: give a list." if isinstance(data, Iterator) else ""
+            raise InputError(f"{subject} has no rows.{hint}")
+
+    def describe(self, store: Store, content: Ref) -> StoredRows:
+        layout, writer, maker = self._layout, self._writer, self._maker
+        inputs, label = maker.fields()
+        classes, class_note = self._reader.labels.classes(self._companions)
+        if writer.whole_labels and not self._paired:
+            self._reader.labels.check_range()
+        notes = [*self._notes, class_note, self._constant_note()]
+        if self._reader.reads_windows:
+            notes.append("The text was read as running text, in windows of tokens (reading.windows).")
+        return StoredRows(
+            content=content,
+            index=put_index(store, writer.index()),
+            sources=store.put_bytes("\0".join(writer.sources).encode(errors="backslashreplace"), ".bin"),
+            inputs=inputs,
+            label=None if classes is None else label,
+            classes=classes or (),
+            whole_labels=writer.whole_labels,
+            batched=maker.batched,
+            fixed_batch=layout.fixed_batch if maker.batched else None,
+            mask=maker.mask,
+            token_ids=layout.token_ids,
+            paired=self._paired,
+            notes=tuple(filter(None, notes)),
+        )
+
+    def _tables(self, data: object) -> Iterator[Table]:
+        if (spec := _path_of(data)) is not None:
+            return open_files(spec, self._options)
+        count = len(self._layout.inputs) - len(self._options.constants)
+        if isinstance(data, str):
+            return open_objects(load_function(data), data, count)
+        return open_objects(data if callable(data) else lambda: data, "the data", count)
+
+    def _write_table(self, table: Table) -> int:
+        """Returns the number of rows that it has."""
+        binding, count = self._reader.binding(table), 0
+        self._notes |= dict.fromkeys(table.notes)
+        for name, columns in binding.features.items():
+            self._notes[f"The input {quoted(name)} was made of these columns, in order: {listed(columns)}."] = None
+        self._from_columns.update(binding.tensors, binding.images)
+        for record, samples in self._reader.read(table):
+            count += 1
+            if not samples:
+                continue
+            try:
+                if not self._writer.count:
+                    self._maker = RowMaker(self._layout, samples[0], self._reader.pad_id(table))
+                    self._paired = binding.separate
+                if binding.separate != self._paired:
+                    raise CellError("some of the rows are pairs of texts, and others are not")
+                self._writer.add(record, [self._maker.make(sample) for sample in samples])
+            except CellError as error:
+                column = binding.column_of(error.name) if isinstance(error, InputCellError) else binding.label
+                raise InputError(f"{table.where(record, column)}: {error}.") from None
+        return count
+
+    def _constant_note(self) -> str:
+        """Scalars are settings, and masks and token types are often alike. Other inputs are meant to vary."""
+        layout, varying = self._layout, self._writer.varying
+        constant = [
+            name
+            for at, (name, port) in enumerate(layout.inputs.items())
+            if at not in varying and name in self._from_columns and name not in layout.derivable and port.shape != ()
+        ]
+        if not constant or not varying:
+            return ""
+        return f"{listed(constant)} is the same in all rows, so ranges may not hold for other values of it."
+
+
+def _path_of(data: object) -> str | None:
+    if isinstance(data, os.PathLike):
+        return str(os.fspath(data))
+    return data if isinstance(data, str) and not names_function(data) else None

@@ -1,0 +1,1 @@
+"""From columns to the feeds that a model takes."""

@@ -1,0 +1,119 @@
+"""Which of a table's columns feed which of the model's inputs."""
+
+import math
+from dataclasses import dataclass, field
+
+from calibrant.config.reading import ReadOptions
+from calibrant.data.formats.npy import ArrayTable
+from calibrant.data.formats.table import LABEL_NAMES, Table, find_column, listed, quoted, require_column
+from calibrant.data.prepare.feeding import Feeding, describe
+from calibrant.data.prepare.images import takes_images
+from calibrant.data.prepare.text_columns import are_separate, find_text
+from calibrant.errors import InputError
+
+
+@dataclass
+class Binding:
+    tensors: dict[str, str] = field(default_factory=dict)
+    """The column of each input that is given as numbers."""
+    features: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The columns of an input that has one for each of its values."""
+    images: dict[str, str] = field(default_factory=dict)
+    text: tuple[str, ...] = ()
+    separate: bool = False
+    label: str | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        features = [column for columns in self.features.values() for column in columns]
+        label = [self.label] if self.label else []
+        return list(dict.fromkeys([*self.tensors.values(), *features, *self.images.values(), *self.text, *label]))
+
+    def column_of(self, name: str) -> str | None:
+        """The one column that an input comes from."""
+        return (self.tensors | self.images).get(name) or (self.text[0] if len(self.text) == 1 else None)
+
+
+def bind(table: Table, layout: Feeding, options: ReadOptions, metric: str) -> Binding:
+    binding = Binding(label=_find_label(table, options, metric))
+    wanted = [name for name in layout.inputs if name not in options.constants]
+    _bind_by_name(binding, table, layout, wanted, options)
+
+    def free() -> list[str]:
+        taken = set(binding.columns)
+        unused_label = LABEL_NAMES if options.label is not None else ()
+        return [name for name in table.columns if name not in taken and not find_column([name], *unused_label)]
+
+    def missing() -> list[str]:
+        given = {*binding.tensors, *binding.images, *binding.features, *([layout.token_ids] if binding.text else [])}
+        return [name for name in wanted if name not in given and name not in layout.derivable]
+
+    if layout.token_ids in missing():
+        binding.text = find_text(table, free(), options)
+        binding.separate = are_separate(table, binding.text, layout, options, metric)
+    pictures = [name for name in free() if name in table.images]
+    takers = [name for name in missing() if takes_images(layout.inputs[name])]
+    if pictures and takers:
+        binding.images[max(takers, key=lambda name: len(layout.inputs[name].shape or ()))] = pictures[0]
+    if table.is_in_input_order:
+        _bind_by_position(binding, table, free(), wanted, missing(), options)
+    numbers = [name for name in free() if name not in table.texts and name not in table.images]
+    if len(missing()) == 1 and len(numbers) > 1 and table.has_single_values:
+        name = missing()[0]
+        sizes = (layout.inputs[name].shape or ())[1:]
+        if math.prod(size if isinstance(size, int) else 0 for size in sizes) == len(numbers):
+            binding.features[name] = tuple(numbers)
+    if missing():
+        raise _unfed(table, layout, missing())
+    if options.label is False or metric == "none":
+        binding.label = None
+    return binding
+
+
+def _find_label(table: Table, options: ReadOptions, metric: str) -> str | None:
+    if options.label:
+        return require_column(table, options.label, "--label")
+    return find_column(table.columns, *LABEL_NAMES, *(["score"] if metric == "spearman" else []))
+
+
+def _bind_by_name(binding: Binding, table: Table, layout: Feeding, wanted: list[str], options: ReadOptions) -> None:
+    for name in wanted:
+        if name in options.columns:
+            column: str | None = require_column(table, options.columns[name], "reading.columns")
+        else:
+            column = find_column(table.columns, name)
+        if column is None or (name == layout.token_ids and column in table.texts):
+            continue
+        is_image = column in table.images and takes_images(layout.inputs[name])
+        (binding.images if is_image else binding.tensors)[name] = column
+
+
+def _bind_by_position(
+    binding: Binding, table: Table, free: list[str], wanted: list[str], missing: list[str], options: ReadOptions
+) -> None:
+    """Columns without telling names are the inputs in order, and then perhaps the label."""
+    ranks = [len(table.arrays[column].shape) for column in free] if isinstance(table, ArrayTable) else []
+    # Token ids may be followed by their mask or by labels, which have fewer axes.
+    ends_in_label = len(ranks) == len(missing) + 1 and ranks[-1] < ranks[0]
+    names = wanted if len(table.columns) == len(free) >= len(wanted) and not ends_in_label else missing
+    if len(free) - len(names) not in (0, 1) or any(
+        column in table.texts + table.images for column in free[: len(names)]
+    ):
+        return
+    binding.tensors |= zip(names, free, strict=False)
+    if len(free) > len(names) and not options.label:
+        binding.label = binding.label or free[-1]
+
+
+def _unfed(table: Table, layout: Feeding, missing: list[str]) -> InputError:
+    takes = " and ".join(describe(layout.inputs[name]) for name in missing[:4])
+    takes += f" and {len(missing) - 4} more" if len(missing) > 4 else ""
+    problem = f"{table.origin} has no column for the model's input {takes}."
+    if len(missing) == len(layout.inputs.keys() - layout.derivable) and (table.texts or table.images):
+        kind = "images" if table.images else "text"
+        problem += f" It holds {kind}, which the model does not seem to take: prepare tensors in a module:function."
+    name = quoted(missing[0])[1:-1]
+    return InputError(
+        f"{problem} Its columns are {listed(table.columns)}. Name one after the input, "
+        f"map one with --set reading.columns.{name}=COLUMN, or fix the value with --set reading.constants.{name}=0."
+    )

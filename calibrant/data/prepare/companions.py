@@ -1,0 +1,80 @@
+"""The files that come with a model and say how its data is prepared."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from calibrant.config.reading import ReadOptions
+from calibrant.data.formats.table import Table, find_column
+from calibrant.data.prepare.feeding import MASKS, TOKEN_IDS
+from calibrant.errors import InputError
+from calibrant.modelio.hub import SCHEME, HubFile
+from calibrant.modelio.load import sibling
+
+MAX_SETTINGS_BYTES = 1 << 26
+
+
+class Companions:
+    """Each is looked for only when it is needed: on the hub, that is a request."""
+
+    def __init__(self, model: str | None, options: ReadOptions) -> None:
+        self._model, self._options = model, options
+
+    @cached_property
+    def tokenizer(self) -> Path | None:
+        return self._find("tokenizer.json", self._options.tokenizer)
+
+    @cached_property
+    def tokenizer_settings(self) -> Path | None:
+        named = self._options.tokenizer
+        beside = _address("tokenizer.json", named) if named else self._model
+        return sibling(beside, "tokenizer_config.json") if beside else None
+
+    @cached_property
+    def preprocessor(self) -> Path | None:
+        return self._find("preprocessor_config.json", self._options.image.preprocessor)
+
+    @cached_property
+    def model_settings(self) -> Path | None:
+        return self._find("config.json", None)
+
+    def files_for(self, table: Table) -> list[Path | None]:
+        """All that reading this table may consult."""
+        files = [self.tokenizer, self.tokenizer_settings] if table.texts or may_hide_padding(table) else []
+        files += [self.preprocessor] if table.images else []
+        return [*files, self.model_settings] if files or table.may_name_classes else []
+
+    def _find(self, name: str, named: str | None) -> Path | None:
+        if named is None:
+            return sibling(self._model, name) if self._model else None
+        address = _address(name, named)
+        path = HubFile.parse(address).download() if address.startswith(SCHEME) else Path(address)
+        if path is None or not path.is_file():
+            raise InputError(f"{address} does not exist. Name a {name}, or the folder that holds it.")
+        return path
+
+
+def may_hide_padding(table: Table) -> bool:
+    """Token ids without a mask: only the tokenizer knows which of them are padding."""
+    return find_column(table.columns, *TOKEN_IDS) is not None and find_column(table.columns, *MASKS) is None
+
+
+def read_settings(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    if path.stat().st_size > MAX_SETTINGS_BYTES:
+        raise InputError(f"{path} is larger than the limit of 64 MiB for settings.")
+    try:
+        settings = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON ({error}). Fix it, or fetch it again.") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} should hold one JSON object. Fix it, or fetch it again.")
+    return settings
+
+
+def _address(name: str, named: str) -> str:
+    """The file, where its folder or its repository was named."""
+    is_folder = not named.partition(".json@")[1] and not named.endswith(".json") and not Path(named).is_file()
+    return f"{named.rstrip('/')}/{name}" if is_folder else named

@@ -1,0 +1,155 @@
+"""An image as the tensor that a model takes."""
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from calibrant.arrays import Array
+from calibrant.config.reading import ImageOptions
+from calibrant.data.formats.table import CellError
+from calibrant.data.prepare.feeding import describe
+from calibrant.data.prepare.preprocessor import read_preprocessor
+from calibrant.errors import InputError
+from calibrant.graph.signature import Port
+
+MAX_PIXELS = 1 << 27
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+# Of an axis of this size being the channels.
+_LIKELIHOOD: dict[object, int] = {3: 3, 1: 2, 4: 1}
+
+
+class ImagePreparer:
+    def __init__(self, port: Port, options: ImageOptions, preprocessor: Path | None) -> None:
+        self._port = port
+        self._options = options = _settle(port, options, preprocessor)
+        shape = port.shape or (None,) * 4
+        # Without a channel axis, [batch, height, width] is grey.
+        self._is_flat = len(shape) == 3 and MODES.keys().isdisjoint((shape[0], shape[2]))
+        axes = (1, *shape[1:]) if self._is_flat else shape[-3:]
+        first, last = (_LIKELIHOOD.get(axis, 0) for axis in (axes[0], axes[2]))
+        layout = options.layout or ("nhwc" if last > first else "nchw")
+        self._channels_last = layout == "nhwc" and not self._is_flat
+        channels, *sides = (axes[2], *axes[:2]) if self._channels_last else axes
+        self._channels = channels if isinstance(channels, int) else 3
+        if self._channels not in MODES:
+            raise InputError(
+                f"The data is images, but the model takes {describe(port)}: no axis is for 1, 3 or 4 colours. "
+                "Check reading.image.layout, or prepare the tensors in a module:function."
+            )
+        self._height, self._width = (side if isinstance(side, int) else None for side in sides)
+        self._mean, self._std = self._by_channel("mean", 0.0), self._by_channel("std", 1.0)
+
+    def prepare(self, cell: Any) -> Array:
+        options = self._options
+        image = self._cropped(self._resized(_decode(cell, MODES[self._channels])))
+        pixels = np.asarray(image).reshape(image.height, image.width, -1).transpose(2, 0, 1)
+        if options.channels == "bgr" and self._channels > 1:
+            pixels = pixels[[2, 1, 0, 3][: self._channels]]
+        values = pixels.astype(np.float32, order="C")
+        values /= np.float32(1 / (options.scale or 1))
+        values -= self._mean
+        values /= self._std
+        if np.dtype(self._port.dtype).kind != "f":
+            values = values.round()
+        return values[0] if self._is_flat else values.transpose(1, 2, 0) if self._channels_last else values
+
+    def _by_channel(self, name: str, default: float) -> Array:
+        given = getattr(self._options, name)
+        values = np.array(default if given is None else given, np.float32).reshape(-1, 1, 1)
+        if len(values) not in (1, self._channels):
+            raise InputError(
+                f"The images' {name} has {len(values)} numbers, but the model takes {describe(self._port)}. "
+                f"Set reading.image.{name} to one number for each channel."
+            )
+        return values
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        options = self._options
+        if isinstance(options.resize, tuple):
+            height, width = options.resize
+        elif options.resize:
+            short, long = sorted(image.size)
+            shorter, longer = options.resize, options.resize * long // short
+            if options.longest and longer > options.longest:
+                shorter, longer = max(1, round(options.longest * short / long)), options.longest
+            height, width = (shorter, longer) if image.height <= image.width else (longer, shorter)
+        elif options.crop:
+            return image
+        else:
+            # A free side follows the fixed one.
+            ratio = self._height / image.height if self._height else (self._width or image.width) / image.width
+            height = self._height or max(1, round(image.height * ratio))
+            width = self._width or max(1, round(image.width * ratio))
+        if height * width > MAX_PIXELS:
+            raise CellError(f"resized, it would have {width} x {height} pixels, and the limit is {MAX_PIXELS:,}")
+        return image.resize((width, height), Image.Resampling[(options.resample or "bilinear").upper()])
+
+    def _cropped(self, image: Image.Image) -> Image.Image:
+        crop = self._options.crop
+        if crop is None and isinstance(self._options.resize, int):
+            crop = (min(self._height or image.height, image.height), min(self._width or image.width, image.width))
+        if crop is None:
+            return image
+        height, width = crop if isinstance(crop, tuple) else (crop, crop)
+        top, left = (image.height - height) // 2, (image.width - width) // 2
+        return image.crop((left, top, left + width, top + height))
+
+
+def takes_images(port: Port) -> bool:
+    return port.shape is None or len(port.shape) in (3, 4)
+
+
+def _settle(port: Port, options: ImageOptions, preprocessor: Path | None) -> ImageOptions:
+    """The job's settings over the preprocessor's. The range of the pixels is never guessed."""
+    given = options.model_dump(exclude_none=True)
+    if preprocessor:
+        return read_preprocessor(preprocessor).model_copy(update=given)
+    if np.dtype(port.dtype).kind != "f":
+        return options
+    if given.keys().isdisjoint(("scale", "mean", "std")):
+        raise InputError(
+            "The data is images, and no preprocessor_config.json beside the model says what range its pixels have. "
+            "Put one there, or say it: --set reading.image.scale=1 for 0 to 255; --set reading.image.std=1 for 0 to 1; "
+            "--set reading.image.mean=0.5 --set reading.image.std=0.5 for -1 to 1."
+        )
+    if options.scale is None and np.max(options.mean or 0) > 1:
+        raise InputError(
+            "reading.image.mean is above 1, but pixels are scaled to 0 to 1 before it is subtracted. "
+            "Add --set reading.image.scale=1 if it is meant for pixels of 0 to 255."
+        )
+    return options.model_copy(update={"scale": options.scale or 1 / 255})
+
+
+def _decode(cell: Any, mode: str) -> Image.Image:
+    """Upright, with 8 bits a channel, and on white where it is transparent."""
+    if isinstance(cell, Mapping):
+        cell = cell.get("bytes")
+    if cell is None:
+        raise CellError("the cell is empty. The model takes an image")
+    try:
+        if isinstance(cell, Image.Image):
+            return _in_mode(ImageOps.exif_transpose(cell), mode)
+        with Image.open(io.BytesIO(cell) if isinstance(cell, bytes) else cell, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise CellError(f"it has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,}")
+            return _in_mode(ImageOps.exif_transpose(image), mode)
+    except UnidentifiedImageError:
+        raise CellError("it is no image, or a damaged one. Remove it, or save it again") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise CellError(f"the image cannot be read ({error}). Remove it, or save it again") from None
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    if image.mode == "F":
+        raise CellError("its pixels are floats of no known range. Save them as arrays")
+    if image.mode.startswith("I"):
+        # Pillow would clip 16 bits to 8, not scale them.
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data and mode != "RGBA":
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)

@@ -1,0 +1,144 @@
+"""Tables as samples: each row's values by the model's inputs."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from calibrant.arrays import Array
+from calibrant.config.reading import ReadOptions
+from calibrant.data.formats.cells import as_feed, as_numbers, as_type, feed_shape
+from calibrant.data.formats.npy import ArrayTable
+from calibrant.data.formats.table import CellError, Table, TableRow, is_blank, listed, quoted
+from calibrant.data.prepare.binding import Binding, bind
+from calibrant.data.prepare.companions import Companions, may_hide_padding
+from calibrant.data.prepare.feeding import Feeding, describe
+from calibrant.data.prepare.images import ImagePreparer
+from calibrant.data.prepare.labels import Labels
+from calibrant.data.prepare.stored_arrays import Sample
+from calibrant.data.prepare.text import TextEncoder, as_text
+from calibrant.errors import InputError
+from calibrant.progress import track
+
+Value = TypeVar("Value")
+
+
+class SampleReader:
+    def __init__(self, layout: Feeding, companions: Companions, options: ReadOptions, metric: str) -> None:
+        self._layout, self._companions, self._options, self._metric = layout, companions, options, metric
+        for setting, names in (("constants", options.constants), ("columns", options.columns)):
+            if unknown := [name for name in names if name not in layout.inputs]:
+                raise InputError(
+                    f"reading.{setting} names {listed(unknown)}, but the model's inputs are {listed(layout.inputs)}."
+                )
+        self._constants = {name: self._constant(name, value) for name, value in options.constants.items()}
+        self._bindings: dict[object, Binding] = {}
+        self._preparers: dict[str, ImagePreparer] = {}
+        self.labels = Labels(options, layout, metric)
+        self.reads_windows = False
+
+    def binding(self, table: Table) -> Binding:
+        key = (type(table), table.columns, table.texts, table.images)
+        if key not in self._bindings:
+            self._bindings[key] = bind(table, self._layout, self._options, self._metric)
+        return self._bindings[key]
+
+    def pad_id(self, table: Table) -> int | None:
+        has_tokenizer = (self.binding(table).text or may_hide_padding(table)) and self._companions.tokenizer
+        return self._encoder.pad_id if has_tokenizer else None
+
+    def read(self, table: Table) -> Iterator[tuple[TableRow, list[Sample]]]:
+        """One sample for each row, two for a pair of texts that are read apart, and none for a blank text."""
+        binding = self.binding(table)
+        whole = isinstance(table, ArrayTable) and self._is_one_feed(table, binding)
+        records = (table.read_whole if isinstance(table, ArrayTable) and whole else table.read)(binding.columns)
+        if table.is_plain_text and binding.text and self._is_running_text:
+            self.reads_windows = True
+            for record, values in self._encoder.windows(records, binding.text[0]):
+                yield record, [Sample(self._constants | values, None)]
+            return
+        for record in track(records, f"Reading {table.name}", table.length) if table.length else records:
+            is_empty = (binding.text or table.is_plain_text) and all(map(is_blank, record.cells.values()))
+            yield record, [] if is_empty else self._samples(table, record, binding)
+
+    def _samples(self, table: Table, record: TableRow, binding: Binding) -> list[Sample]:
+        def cell(column: str, convert: Callable[[Any], Value]) -> Value:
+            try:
+                return convert(record.cells[column])
+            except CellError as error:
+                raise InputError(f"{table.where(record, column)}: {error}.") from None
+
+        values = self._constants | {name: record.cells[column] for name, column in binding.tensors.items()}
+        for name, columns in binding.features.items():
+            values[name] = [cell(column, _as_feature) for column in columns]
+        for name, column in binding.images.items():
+            values[name] = cell(column, self._preparer(name).prepare)
+        label = None
+        if binding.label:
+            label = cell(binding.label, partial(self.labels.read, place=partial(table.where, record, binding.label)))
+        if not binding.text:
+            return [Sample(values, label)]
+        texts = [cell(column, as_text) for column in binding.text]
+        try:
+            inputs = [[text] for text in texts] if binding.separate else [texts]
+            return [Sample(values | self._encoder.encode(parts), label) for parts in inputs]
+        except CellError as error:
+            raise InputError(f"{table.where(record, binding.text[0])}: {error}.") from None
+
+    def _is_one_feed(self, table: ArrayTable, binding: Binding) -> bool:
+        """Whether one file or item among many is a single sample, and not a batch to take apart."""
+        layout = self._layout
+        if not table.may_be_one_feed or binding.features:
+            return False
+        if any(table.arrays[column].shape for column in (*binding.text, *binding.images.values())):
+            return False
+        for name, column in binding.tensors.items():
+            shape, declared = table.arrays[column].shape, layout.inputs[name].shape
+            if shape and layout.divisible:
+                if declared is None or len(shape) >= len(declared) > 0:
+                    return False
+                declared = declared and (1, *declared[1:])
+            if feed_shape(shape, declared) is None and len(shape) > len(declared or ()) - layout.divisible:
+                return False
+        return True
+
+    @cached_property
+    def _encoder(self) -> TextEncoder:
+        return TextEncoder(self._companions, self._layout, self._options)
+
+    @property
+    def _is_running_text(self) -> bool:
+        if self._options.windows is not None:
+            return self._options.windows
+        return self._metric == "perplexity" or self._encoder.predicts_tokens
+
+    def _preparer(self, name: str) -> ImagePreparer:
+        if name not in self._preparers:
+            port = self._layout.inputs[name]
+            self._preparers[name] = ImagePreparer(port, self._options.image, self._companions.preprocessor)
+        return self._preparers[name]
+
+    def _constant(self, name: str, value: float | tuple[float, ...]) -> Any:
+        """One number fills the input's shape, with 1 for each free axis."""
+        port = self._layout.inputs[name]
+        shape = port.shape
+        if shape and self._layout.batched:
+            shape = (1, *shape[1:])
+        sizes = [size if isinstance(size, int) else 1 for size in shape or ()]
+        array: Array = np.array(value) if isinstance(value, tuple) else np.full(sizes, value)
+        try:
+            return as_feed(as_type(array, port), shape)
+        except CellError as error:
+            raise InputError(f"reading.constants, {quoted(name)}: {error}. The model takes {describe(port)}.") from None
+
+
+def _as_feature(cell: Any) -> float:
+    try:
+        number = as_numbers(cell)
+        if number.ndim or not math.isfinite(number):
+            raise CellError(f"it holds {quoted(cell)}")
+    except CellError as error:
+        raise CellError(f"{error}. The model takes one number from each column") from None
+    return float(number)

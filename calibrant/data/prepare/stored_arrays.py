@@ -1,0 +1,188 @@
+"""Samples as the arrays that are stored: checked, completed, and without the padding that they were saved with."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calibrant.arrays import Array
+from calibrant.data.batch import IGNORED_LABEL
+from calibrant.data.formats.cells import Shape, as_feed, as_numbers, as_type, fits
+from calibrant.data.formats.table import CellError, quoted
+from calibrant.data.prepare.feeding import Feeding, describe
+from calibrant.data.stored import StoredArray
+
+
+class Sample(NamedTuple):
+    values: dict[str, Any]
+    """By the model's input. Those that can be derived may be missing."""
+    label: Array | None
+
+
+class InputCellError(CellError):
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(problem)
+        self.name = name
+
+
+class RowMaker:
+    """The first sample settles what the model's signature leaves open. The others must agree with it."""
+
+    def __init__(self, layout: Feeding, first: Sample, pad_id: int | None) -> None:
+        self._layout, self._pad_id = layout, pad_id
+        self._shapes = {name: port.shape for name, port in layout.inputs.items()}
+        self.batched = layout.batched and not any(self._is_whole_batch(*item) for item in first.values.items())
+        # A cache that the user filled makes the mask longer than the tokens.
+        has_past = any(name in first.values for name in layout.caches)
+        self.mask = None if has_past else layout.mask
+        roles = (layout.token_ids, self.mask, layout.token_types, layout.positions)
+        self._along_tokens = [name for name in roles if name and not has_past]
+        for name, shape in self._shapes.items():
+            self._shapes[name] = self._loosened(name, shape)
+        feeds = self._feeds(first)
+        if self.mask:
+            self._along_tokens += [name for name in feeds if self._follows_mask(name, feeds, self.mask)]
+        length = feeds[self._along_tokens[0]].shape[1] if self._along_tokens else 0
+        self._token_labels = first.label is not None and first.label.shape == (length,) and length > 1
+        self._label_rank = None if first.label is None else first.label.ndim
+        self._ranks = {name: feed.ndim for name, feed in feeds.items()}
+        self._left_padded = False
+
+    def make(self, sample: Sample) -> list[Array]:
+        """The model's inputs in order, then the label if there is one."""
+        feeds = self._feeds(sample)
+        for name, feed in feeds.items():
+            if feed.ndim != self._ranks[name] or (self.batched and len(feed) != 1):
+                raise self._error(name, f"its shape {list(feed.shape)} is of another kind than the first row's")
+        label = sample.label
+        if (None if label is None else label.ndim) != self._label_rank:
+            raise CellError(
+                "it has a label, and the first row has none"
+                if self._label_rank is None
+                else "its label is missing, or of another kind than the first row's"
+            )
+        label = None if label is None else label[None]
+        if self._along_tokens:
+            label = self._fit_length(feeds, label)
+        return [feeds[name] for name in self._layout.inputs] + ([] if label is None else [label])
+
+    def fields(self) -> tuple[tuple[StoredArray, ...], StoredArray | None]:
+        """Those of the inputs and the label, given all rows that were made."""
+        # A model that was given padding on the left reads its last position, so none may be added on the right.
+        pads = self.batched and self.mask is not None and not self._left_padded
+        inputs = tuple(
+            StoredArray(
+                name=name,
+                dtype=port.dtype,
+                rank=self._ranks[name],
+                padding=self._padding(name) if pads and name in self._along_tokens else None,
+                shared=name == self._layout.cache_switch,
+            )
+            for name, port in self._layout.inputs.items()
+        )
+        if self._label_rank is None:
+            return inputs, None
+        padding = IGNORED_LABEL if pads and self._token_labels else None
+        return inputs, StoredArray(name="label", dtype="float64", rank=self._label_rank + 1, padding=padding)
+
+    def _is_whole_batch(self, name: str, value: Any) -> bool:
+        declared = self._layout.inputs[name].shape
+        shape = self._numbers(name, value).shape
+        return declared is not None and fits(shape, declared) and shape[0] != 1
+
+    def _loosened(self, name: str, shape: Shape | None) -> Shape | None:
+        """The shape that one row must fit: batches are filled, and tokens padded, later."""
+        if shape and self.batched and name != self._layout.cache_switch:
+            shape = (1, *shape[1:])
+        if shape and name in self._along_tokens and self.mask:
+            shape = (shape[0], None)
+        return shape
+
+    def _follows_mask(self, name: str, feeds: dict[str, Array], mask: str) -> bool:
+        if name in self._along_tokens or feeds[name].shape[:2] != feeds[mask].shape:
+            return False
+        declared, masks = self._layout.inputs[name].shape, self._layout.inputs[mask].shape
+        return declared is not None and masks is not None and declared[1] == masks[1]
+
+    def _numbers(self, name: str, value: Any) -> Array:
+        try:
+            return as_numbers(value)
+        except CellError as error:
+            raise self._error(name, str(error)) from None
+
+    def _feeds(self, sample: Sample) -> dict[str, Array]:
+        feeds = {}
+        for name, value in sample.values.items():
+            try:
+                feeds[name] = as_feed(as_type(as_numbers(value), self._layout.inputs[name]), self._shapes[name])
+            except CellError as error:
+                raise self._error(name, str(error)) from None
+        for name in self._along_tokens:
+            if name in feeds and feeds[name].ndim != len(self._shapes[name] or (1, None)):
+                raise self._error(name, f"its shape is {list(feeds[name].shape[1:])}")
+        if len(feeds) < len(self._shapes):
+            self._derive(feeds)
+        return feeds
+
+    def _derive(self, feeds: dict[str, Array]) -> None:
+        layout = self._layout
+        assert layout.token_ids
+        ids = feeds[layout.token_ids]
+
+        def supply(name: str | None, array: Array) -> None:
+            if name and name not in feeds:
+                feeds[name] = array.astype(layout.inputs[name].dtype)
+
+        real = np.ones(ids.shape, bool)
+        if layout.mask in feeds and feeds[layout.mask].shape == ids.shape:
+            real = feeds[layout.mask] != 0
+        elif self._pad_id is not None:
+            # Only a run of pad tokens at either end is padding.
+            tokens = ids != self._pad_id
+            real = np.logical_or.accumulate(tokens, 1) & np.logical_or.accumulate(tokens[:, ::-1], 1)[:, ::-1]
+        supply(layout.mask, real)
+        supply(layout.token_types, np.zeros(ids.shape))
+        supply(layout.positions, np.maximum(real.cumsum(axis=1) - 1, 0))
+        supply(layout.cache_switch, np.zeros(1))
+        for name, shape in layout.caches.items():
+            supply(name, np.zeros(shape))
+
+    def _fit_length(self, feeds: dict[str, Array], label: Array | None) -> Array | None:
+        """Trims the feeds to their real tokens, or pads them to a fixed length. Returns the label to match."""
+        leader = self._along_tokens[0]
+        length = feeds[leader].shape[1]
+        for name in self._along_tokens:
+            if feeds[name].shape[1] != length:
+                raise self._error(name, f"it has {feeds[name].shape[1]} values, but {quoted(leader)} has {length}")
+        if self._token_labels and label is not None and label.shape[1] != length:
+            raise CellError(f"it has {label.shape[1]} labels for {length} tokens")
+        if not length:
+            raise self._error(leader, "it has no tokens")
+        if not self.mask:
+            return label
+        real = np.flatnonzero(feeds[self.mask].any(axis=0))
+        if not len(real):
+            raise self._error(self.mask, "it hides every token")
+        fixed = self._layout.fixed_length
+        if fixed == length:
+            return label
+        start, stop = int(real[0]), int(real[-1]) + 1
+        if fixed is not None and stop - start > fixed:
+            raise self._error(leader, f"it has {stop - start} tokens")
+        self._left_padded |= start > 0
+
+        def resized(array: Array, padding: int) -> Array:
+            if fixed is None:
+                return array[:, start:stop]
+            padded = np.full((len(array), fixed, *array.shape[2:]), padding, array.dtype)
+            padded[:, : stop - start] = array[:, start:stop]
+            return padded
+
+        for name in self._along_tokens:
+            feeds[name] = resized(feeds[name], self._padding(name))
+        return resized(label, IGNORED_LABEL) if self._token_labels and label is not None else label
+
+    def _padding(self, name: str) -> int:
+        return (self._pad_id or 0) if name == self._layout.token_ids else 0
+
+    def _error(self, name: str, problem: str) -> InputCellError:
+        return InputCellError(name, f"{problem}. The model takes {describe(self._layout.inputs[name])}")

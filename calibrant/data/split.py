@@ -1,0 +1,133 @@
+"""Divides rows by a hash of their content: duplicates stay together, and a row keeps its split as the data grows.
+
+    0 |-- gate --|------ statistics ------|-- choosing --| 2^64
+
+With few rows the two ends grow inwards until they hold their minimum.
+"""
+
+import numpy as np
+
+from calibrant.arrays import Array
+from calibrant.config.reading import SplitOptions
+from calibrant.data.stored import StoredRows, first_groups, get_index, put_index
+from calibrant.errors import InputError
+from calibrant.records import Ref
+from calibrant.store.documents import Document
+from calibrant.store.objects import Store
+
+MIN_GATE_ROWS = 16
+MIN_CHOOSING_ROWS = 4
+FEW_CALIBRATION_ROWS = 32
+
+
+class Splits(Document):
+    statistics: Ref
+    choosing: Ref
+    gate: Ref
+    notes: tuple[str, ...]
+
+
+def split_data(store: Store, *, data: Ref, evaluation: Ref | None, options: SplitOptions) -> Ref:
+    """The rows that calibration reads, those that the search reads, and those that only the gate sees."""
+    stored = StoredRows.get(store, data)
+    judged = StoredRows.get(store, evaluation) if evaluation else stored
+    notes = list(dict.fromkeys(stored.notes + judged.notes))
+    rows = get_index(store, stored)
+    if evaluation:
+        rows, gate = _keep_apart(rows, get_index(store, judged), options, notes)
+    else:
+        _require(rows, MIN_GATE_ROWS + 1, "The data", "Add rows: a hundred or more is best.")
+        rows, gate = _hold_out(rows, rows, options)
+    if (distinct := _distinct(rows)) < FEW_CALIBRATION_ROWS:
+        found = (
+            "All calibration rows are the same"
+            if distinct == 1 < len(rows)
+            else f"Only {distinct} distinct rows are left for calibration"
+        )
+        notes.append(f"{found}, so ranges may not hold on new inputs. A hundred or more varied rows is best.")
+    statistics, choosing = _calibration_splits(rows, options, notes)
+
+    def select(source: StoredRows, index: Array) -> Ref:
+        return source.model_copy(update={"index": put_index(store, index)}).put(store)
+
+    return Splits(
+        statistics=select(stored, statistics),
+        choosing=select(stored, choosing),
+        gate=select(judged, gate),
+        notes=tuple(notes),
+    ).put(store)
+
+
+def _keep_apart(rows: Array, gate: Array, options: SplitOptions, notes: list[str]) -> tuple[Array, Array]:
+    """Calibration and gate rows with nothing in common. The gate keeps its rows if calibration can spare them."""
+    _require(gate, MIN_GATE_ROWS, "The evaluation data", "Add rows, or leave out --eval to hold out a part of --data.")
+    shared = int(np.isin(gate["key"], rows["key"]).sum())
+    if not shared:
+        return rows, gate
+    found = f"{shared} of the {len(gate)} evaluation rows are also calibration rows"
+    spared, unseen = _without(rows, gate), _without(gate, rows)
+    if _distinct(spared) >= min(FEW_CALIBRATION_ROWS, _distinct(rows) / 2):
+        notes.append(f"{found}. They were left out of calibration.")
+        return spared, gate
+    if _distinct(unseen) >= MIN_GATE_ROWS:
+        notes.append(f"{found}. They were left out of the gate.")
+        return rows, unseen
+    rows, gate = _hold_out(rows, gate, options)
+    notes.append(f"{found}. The gate uses {len(gate)} rows, which were left out of calibration.")
+    return rows, gate
+
+
+def _hold_out(rows: Array, candidates: Array, options: SplitOptions) -> tuple[Array, Array]:
+    groups = np.unique(candidates["group"])
+    count = max(int((groups < options.gate_share * 2.0**64).sum()), MIN_GATE_ROWS)
+    gate = _capped(candidates[np.isin(candidates["group"], groups[:count])], options.max_held_out_rows)
+    rest = _without(rows, gate)
+    if not len(rest):
+        raise InputError(
+            f"No rows are left for calibration once {len(gate)} are held out for the gate. "
+            "Add rows: a hundred or more distinct ones is best."
+        )
+    return rest, gate
+
+
+def _calibration_splits(rows: Array, options: SplitOptions, notes: list[str]) -> tuple[Array, Array]:
+    groups = np.unique(rows["group"])
+    count = int((groups >= (1 - options.choosing_share) * 2.0**64).sum())
+    count = max(min(count, len(groups) - MIN_CHOOSING_ROWS), MIN_CHOOSING_ROWS)
+    choosing = rows[np.isin(rows["group"], groups[-count:])]
+    statistics = _without(rows, choosing)
+    if _distinct(statistics) < MIN_CHOOSING_ROWS:
+        notes.append("There are too few calibration rows to divide: ranges and precisions come from the same rows.")
+        statistics = choosing = rows
+    capped = _capped(statistics, options.max_statistics_rows), _capped(choosing, options.max_choosing_rows)
+    if len(capped[0]) < len(statistics):
+        notes.append(f"Calibration reads {len(capped[0])} of its {len(statistics)} rows (max_statistics_rows).")
+    return capped
+
+
+def _capped(rows: Array, limit: int) -> Array:
+    """Repeats are the first to go, so that they cannot crowd out the other rows."""
+    if len(rows) <= limit:
+        return rows
+    _, firsts = np.unique(rows["group"], return_index=True)
+    return first_groups(rows[np.isin(rows["pair"], rows["pair"][firsts])], limit)
+
+
+def _without(rows: Array, others: Array) -> Array:
+    """The rows that are not among `others`. One sentence of a pair takes its partner along."""
+    touched = rows["group"][np.isin(rows["key"], others["key"])]
+    return rows[~np.isin(rows["group"], touched)]
+
+
+def _distinct(rows: Array) -> int:
+    return len(np.unique(rows["key"]))
+
+
+def _require(rows: Array, needed: int, subject: str, fix: str) -> None:
+    distinct = _distinct(rows)
+    if distinct < needed:
+        repeats = "" if distinct == len(rows) else ", all the same" if distinct == 1 else f", only {distinct} distinct"
+        raise InputError(
+            f"{subject} has too few rows: {len(rows)}{repeats}. "
+            f"The gate needs {MIN_GATE_ROWS} distinct rows that calibration never sees. {fix}"
+        )

@@ -1,0 +1,53 @@
+"""The gate's fidelity rules. The search and the verdict both read them from here."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from calibrant.config.gate import GateOptions
+from calibrant.evaluate.accumulator import Deviation, decibels
+from calibrant.evaluate.outputs import CLASS_SCORES
+from calibrant.results import Check
+
+ROWS_SHOWN = 5
+# Against flatter scores than this, the KL limit shrinks in step: else a model that answers nothing would pass.
+SHARP_NATS = 0.25
+# Below this, a KL divergence is the rounding of float32.
+LEAST_SHARPNESS = 1e-5
+# Likewise where a smaller share of elements than this is not 0, as in the mask of a small object.
+DENSE_SHARE = 0.02
+
+
+def fidelity_checks(deviation: Deviation, options: GateOptions) -> Iterator[tuple[Check, float]]:
+    """Each check on an output or part, with its error over the error allowed."""
+
+    def check(name: str, error: float, allowed: float, message: str) -> tuple[Check, float]:
+        # The slack keeps 99 of 100 from missing 99% by a rounding error.
+        budget_share = 0.0 if error == 0 else error / (allowed * (1 + 1e-12)) if allowed and error > 0 else math.inf
+        return Check(name=name, passed=budget_share <= 1, message=f"{deviation.title}: {message}"), budget_share
+
+    if rows := deviation.misshapen_rows:
+        yield check("shape", 1, 0, f"its shape or type differs from FP32's on {list_rows(rows)}")
+        return
+    if rows := deviation.not_finite_rows:
+        yield check("finite", 1, 0, f"NaN or infinity differs from FP32 on {list_rows(rows)}")
+    if deviation.kind in CLASS_SCORES:
+        allowed = options.max_kl * min(1, max(deviation.sharpness, LEAST_SHARPNESS) / SHARP_NATS)
+        why = ", as FP32's scores are nearly flat" if allowed < options.max_kl else ""
+        yield check("kl", deviation.kl, allowed, f"KL divergence {deviation.kl:.3g} nats (at most {allowed:.3g}{why})")
+    elif deviation.kind == "exact":
+        density = min(1, deviation.sharpness / DENSE_SHARE) or 1
+        allowed, why = (1 - options.min_agreement) * density, ", as FP32's are nearly all 0" * (density < 1)
+        message = f"{100 * deviation.agreement:.5g}% of elements agree (at least {100 * (1 - allowed):.5g}%{why})"
+        yield check("agreement", 1 - deviation.agreement, allowed, message)
+    else:
+        for name, noise, floor, where in (
+            ("sqnr", deviation.noise, options.min_sqnr_db, ""),
+            ("worst_rows", deviation.worst_noise, options.min_worst_sqnr_db, " on the worst twentieth of rows"),
+        ):
+            yield check(name, noise, 10 ** (-floor / 10), f"SQNR {decibels(noise):.1f} dB{where} (at least {floor:g})")
+
+
+def list_rows(rows: Sequence[int]) -> str:
+    shown = ", ".join(map(str, sorted(rows)[:ROWS_SHOWN]))
+    more = f" and {len(rows) - ROWS_SHOWN} more" if len(rows) > ROWS_SHOWN else ""
+    return f"row{'s' * (len(rows) > 1)} {shown}{more}"

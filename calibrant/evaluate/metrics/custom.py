@@ -1,0 +1,78 @@
+"""A user's own metric: `function(outputs, labels)` gives one score, or a score for each row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calibrant.arrays import Array
+from calibrant.data.batch import Batch
+from calibrant.data.user_code import load_function
+from calibrant.errors import InputError, explain
+from calibrant.evaluate.metrics.built_in import Metric, MetricResult, Outputs
+from calibrant.evaluate.metrics.intervals import bootstrap_interval
+from calibrant.evaluate.metrics.scoring import Table
+from calibrant.evaluate.metrics.selection import MetricChoice
+from calibrant.evaluate.outputs import OutputLayout
+
+# The function is called twice for each, and may be slow.
+RESAMPLES = 200
+
+
+class CustomMetric(Metric):
+    """The only metric that keeps the outputs of all rows in memory: the function may need them together."""
+
+    def __init__(self, choice: MetricChoice, layouts: Sequence[OutputLayout]) -> None:
+        super().__init__(choice, layouts)
+        self._function = load_function(choice.name)
+        self._labels: list[Array] = []
+
+    def add(self, batch: Batch, base: Outputs, other: Outputs) -> None:
+        super().add(batch, base, other)
+        if batch.labels is not None:
+            self._labels += [_without_padding(label, batch, row) for row, label in enumerate(batch.labels)]
+
+    def observe(self, outputs: Outputs, batch: Batch) -> list[Any]:
+        columns = (layout.plain_rows_of(output, batch) for layout, output in zip(self.layouts, outputs, strict=True))
+        # Copies, as a view would keep its batch's file open.
+        return [[share.copy() for share in row] for row in zip(*columns, strict=True)]
+
+    def result(self) -> MetricResult:
+        names, rows = [layout.name for layout in self.layouts], len(self.observed[0])
+        base, other = (dict(zip(names, map(_stack, zip(*side, strict=True)), strict=True)) for side in self.observed)
+        labels = _stack(self._labels) if self._labels else None
+
+        def score(outputs: dict[str, Array], drawn: NDArray[np.int64]) -> Table:
+            picked = {name: column[drawn] for name, column in outputs.items()}
+            return np.asarray(self._function(picked, None if labels is None else labels[drawn]), np.float64)
+
+        def difference(drawn: NDArray[np.int64]) -> float:
+            try:
+                return float(score(base, drawn) - score(other, drawn))
+            except ValueError:  # How libraries say that a draw, such as one of a single class, has no score.
+                return np.nan
+
+        try:
+            first, second = score(base, np.arange(rows)), score(other, np.arange(rows))
+        except Exception as error:
+            raise InputError(
+                f"The metric {self.choice.name} failed: {explain(error)}. "
+                "It is called as function(outputs, labels), with a dict of arrays by output name."
+            ) from error
+        if first.shape not in ((), (rows,)) or not np.isfinite(first).all():
+            raise InputError(f"The metric {self.choice.name} must return one finite number, or one for each row.")
+        with np.errstate(all="ignore"):
+            if first.ndim:
+                return self._from_resamples(lambda scores: float(scores.mean()), first, second)
+            gap = bootstrap_interval(difference, rows, self.choice.confidence, RESAMPLES)
+        return self._conclude(float(first), float(second), gap, rows)
+
+
+def _without_padding(label: Array, batch: Batch, row: int) -> Array:
+    return label[batch.mask[row]] if batch.mask is not None and label.shape == batch.mask.shape[1:] else label
+
+
+def _stack(rows: Sequence[Array]) -> Array:
+    """Rows of different shapes make an array of arrays."""
+    return np.stack(rows) if len({row.shape for row in rows}) == 1 else np.fromiter(rows, object, len(rows))

@@ -1,0 +1,132 @@
+"""The FP32 model's outputs on a split: what every candidate is compared with."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+import numpy as np
+
+from calibrant.arrays import Array
+from calibrant.config.gate import MetricOptions, OutputOptions
+from calibrant.data.batch import Batch
+from calibrant.data.dataset import Dataset
+from calibrant.errors import InputError
+from calibrant.evaluate.kinds import Evidence
+from calibrant.evaluate.metrics.selection import MetricChoice, choose_metric
+from calibrant.evaluate.outputs import OutputLayout
+from calibrant.evaluate.source_model import SourceModel
+from calibrant.progress import track
+from calibrant.records import Ref
+from calibrant.store.documents import Document
+from calibrant.store.objects import Store
+
+MIN_ROWS = 16
+BATCH_BYTES = 32 << 20
+MAPPED_BYTES = 1 << 20
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One batch and the FP32 model's answer to it."""
+
+    batch: Batch
+    outputs: list[Array]
+    part_numbers: list[Array]
+    """For each output that ends in a Concat, the part that each element is from."""
+
+
+class Reference(Document):
+    source: Ref
+    rows: Ref
+    arrays: Ref
+    """Consecutive arrays in NumPy's format: for each batch, every output and its part numbers."""
+    offsets: tuple[int, ...]
+    batch_size: int
+    row_limit: int
+    layouts: tuple[OutputLayout, ...]
+    metric: MetricChoice | None
+    notes: tuple[str, ...]
+
+    def batches(self, store: Store, limit: int | None = None) -> Iterator[Expected]:
+        """With a limit, batches of about that many rows in all, spread evenly over short and long rows."""
+        total = len(self.offsets)
+        count = total if limit is None else min(total, max(1, round(total * limit / self.row_limit)))
+        chosen = {(2 * index + 1) * total // (2 * count) for index in range(count)}
+        batches = Dataset(store, self.rows).batches(self.batch_size, limit=self.row_limit)
+        with store.path(self.arrays).open("rb") as file:
+            for index, batch in zip(range(max(chosen) + 1), batches, strict=False):
+                if index in chosen:
+                    file.seek(self.offsets[index])
+                    arrays = [_map_array(file) for _ in range(2 * len(self.layouts))]
+                    yield Expected(batch, arrays[::2], arrays[1::2])
+
+
+def _map_array(file: BinaryIO) -> Array:
+    """The next array, in place: copying a language model's logits takes a third as long as comparing them."""
+    file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
+    np.lib.format.read_magic(file)
+    shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    start, size = file.tell(), math.prod(shape) * dtype.itemsize
+    order: Literal["F", "C"] = "F" if is_fortran else "C"
+    if size < MAPPED_BYTES:
+        return np.frombuffer(file.read(size), dtype).reshape(shape, order=order)
+    array = np.asarray(np.memmap(file, dtype, "r", start, shape, order))
+    file.seek(start + size)
+    return array
+
+
+def reference_outputs(
+    store: Store, *, source: Ref, rows: Ref, outputs: OutputOptions, metric: MetricOptions, most_rows: int | None = None
+) -> Ref:
+    """Runs the source model on the rows, stores its outputs and decides how each is judged."""
+    model, dataset = SourceModel(store, source), Dataset(store, rows)
+    _check_names(model.output_names, outputs, metric)
+    row_axes, row_bytes = model.probe(dataset)
+    # Only in a batch of one can an output without a row axis be traced to its row.
+    batch_size = 1 if None in row_axes else max(1, min(outputs.batch_size, BATCH_BYTES // row_bytes))
+    limit = min(len(dataset), most_rows or max(MIN_ROWS, (outputs.disk_limit_mb << 20) // row_bytes))
+    known = zip(model.output_names, model.makers, model.parts, row_axes, strict=True)
+    evidence = [Evidence(*facts, model.vocabulary) for facts in known]
+    offsets: list[int] = []
+    labels: list[Array] = []
+
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            for batch in track(dataset.batches(batch_size, limit=limit), "FP32 outputs", limit, len):
+                offsets.append(file.tell())
+                if batch.labels is not None:
+                    labels.append(batch.labels)
+                for seen, (output, part_numbers) in zip(evidence, model.run(batch), strict=True):
+                    seen.add(output, batch)
+                    for array in (output, part_numbers):
+                        file.write(bytes(-file.tell() % ALIGNMENT))
+                        np.save(file, array, allow_pickle=False)
+
+    arrays = store.put_file(write, ".bin")
+    choice, notes = choose_metric(metric, evidence, labels, dataset)
+    scored = choice.output if choice and choice.reads_classes else None
+    if limit < len(dataset):
+        notes += (f"Measured on {limit} of {len(dataset)} rows: raise gate.outputs.disk_limit_mb to use more.",)
+    return Reference(
+        source=source,
+        rows=rows,
+        arrays=arrays,
+        offsets=tuple(offsets),
+        batch_size=batch_size,
+        row_limit=limit,
+        layouts=tuple(seen.layout(outputs.kinds.get(seen.name), labelled=seen.name == scored) for seen in evidence),
+        metric=choice,
+        notes=notes,
+    ).put(store)
+
+
+def _check_names(names: list[str], options: OutputOptions, metric: MetricOptions) -> None:
+    for name in (*options.kinds, *filter(None, [metric.output])):
+        if name not in names:
+            raise InputError(f"The settings name an output {name!r}, but the model's outputs are {', '.join(names)}.")
+    if all(options.kinds.get(name) == "ignore" for name in names):
+        raise InputError("Every output is set to `ignore`, so the gate would pass any model. Leave at least one.")

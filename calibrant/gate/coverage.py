@@ -1,0 +1,74 @@
+"""The `coverage` step: what became of each layer, checked against the runtime's own optimized graph."""
+
+import math
+
+from calibrant.quant.calibrate.statistics import Statistics
+from calibrant.quant.spec.choice import Choice
+from calibrant.quant.spec.plan import Plan
+from calibrant.quant.spec.precision import INTEGER_PRECISIONS, Precision
+from calibrant.quant.spec.tags import tagged_names
+from calibrant.records import Record, Ref
+from calibrant.runtime.kernels import integer_kernels
+from calibrant.store.documents import Document
+from calibrant.store.graphs import get_graph
+from calibrant.store.objects import Store
+from calibrant.targets.table import Target
+
+
+class LayerResult(Record):
+    name: str
+    op: str
+    origins: tuple[str, ...]
+    precision: Precision
+    reason: str
+    """Why the layer is not at the best precision asked for. Empty if it is."""
+    weights: int
+    multiplies: float
+    """For one row of the calibration data, on average."""
+    sensitivity: float | None
+    integer_kernel: bool
+
+
+class Coverage(Document):
+    layers: tuple[LayerResult, ...]
+    int8_weight_share: float
+    integer_multiply_share: float
+    notes: tuple[str, ...]
+
+
+def measure_coverage(store: Store, *, emitted: Ref, plan: Ref, choice: Ref, statistics: Ref, target: Target) -> Ref:
+    planned, chosen, seen = Plan.get(store, plan), Choice.get(store, choice), Statistics.get(store, statistics)
+    meant = [name for name, precision in chosen.precisions.items() if precision in INTEGER_PRECISIONS]
+    integer = _integer_layers(store, emitted, target) if meant else set()
+    notes = [*chosen.notes, *filter(None, [target.note])]
+    if missed := [name for name in meant if name not in integer]:
+        notes.append(f"The runtime computes {len(missed)} quantized layers in float, such as {missed[0]}.")
+    layers = [
+        LayerResult(
+            name=layer.name,
+            op=layer.op,
+            origins=layer.origins,
+            precision=chosen.precisions[layer.name],
+            reason=chosen.reasons.get(layer.name, ""),
+            weights=math.prod(layer.shape),
+            multiplies=seen.multiplies.get(layer.name, 0) / seen.rows,
+            sensitivity=chosen.sensitivity.get(layer.name),
+            integer_kernel=layer.name in integer,
+        )
+        for layer in planned.layers
+    ]
+    return Coverage(
+        layers=tuple(layers),
+        int8_weight_share=planned.int8_share(chosen.precisions),
+        integer_multiply_share=sum(seen.multiplies[name] for name in meant if name in integer)
+        / (sum(seen.multiplies.values()) or 1),
+        notes=tuple(notes),
+    ).put(store)
+
+
+def _integer_layers(store: Store, emitted: Ref, target: Target) -> set[str]:
+    layer_of = tagged_names(get_graph(store, emitted))
+    kernels = integer_kernels(store, emitted, target.runtime)
+    # ONNX Runtime lists a kernel's inputs before its output, and those belong to other layers.
+    own = slice(-1, None) if target.runtime == "onnxruntime" else slice(None)
+    return {layer_of[name] for kernel in kernels for name in (kernel.name, *kernel.aliases[own]) if name in layer_of}

@@ -1,0 +1,73 @@
+"""Two quantized models on the same rows: the one in service, and the one that would replace it."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from calibrant.arrays import Feeds
+from calibrant.config.gate import GateOptions
+from calibrant.evaluate.fidelity import Comparison, fidelity_of
+from calibrant.evaluate.metrics.built_in import MetricResult
+from calibrant.evaluate.metrics.selection import MetricChoice
+from calibrant.evaluate.metrics.table import start_metric
+from calibrant.evaluate.reference import Reference
+from calibrant.graph.signature import signature_of
+from calibrant.progress import track
+from calibrant.records import Record, Ref
+from calibrant.runtime.protocol import Runtime, open_model
+from calibrant.store.objects import Store
+
+
+class HeadToHead(Record):
+    metric: MetricResult | None
+    """`base` is the champion's score and `other` the challenger's."""
+    champion_budget_share: float
+    """Error against the reference over the error that the gate allows. Fair only if the models share a source."""
+    challenger_budget_share: float
+
+
+def compare_models(
+    store: Store, *, champion: Path, challenger: Path, reference: Ref, runtime: Runtime, options: GateOptions
+) -> HeadToHead | None:
+    """None when the champion cannot be judged on these rows: its inputs or outputs are other ones."""
+    stored = Reference.get(store, reference)
+    signature = signature_of(ir.load(champion.resolve()))
+    if [port.name for port in signature.outputs] != [layout.name for layout in stored.layouts]:
+        return None
+
+    def accepts(feeds: Feeds) -> bool:
+        return set(feeds) == {port.name for port in signature.inputs} and all(
+            port.dtype == feeds[port.name].dtype.name and _fits(feeds[port.name].shape, port.shape)
+            for port in signature.inputs
+        )
+
+    runs = [open_model(path, runtime) for path in (champion, challenger)]
+    comparisons = [Comparison(stored.layouts) for _ in runs]
+    metric = start_metric(comparable_metric(stored), stored.layouts)
+    for expected in track(stored.batches(store), "Comparing", stored.row_limit, lambda item: len(item.batch)):
+        if not accepts(expected.batch.feeds):
+            return None
+        outputs = [run(expected.batch.feeds) for run in runs]
+        for comparison, answer in zip(comparisons, outputs, strict=True):
+            comparison.add(expected, answer)
+        if any(comparison.is_misshapen for comparison in comparisons):
+            return None
+        if metric:
+            metric.add(expected.batch, *outputs)
+    first, second = (fidelity_of(comparison.deviations(), options).budget_share for comparison in comparisons)
+    return HeadToHead(
+        metric=metric.result() if metric else None, champion_budget_share=first, challenger_budget_share=second
+    )
+
+
+def comparable_metric(reference: Reference) -> MetricChoice | None:
+    """Neighbour recall takes its base model for the truth, so the champion would always win."""
+    choice = reference.metric
+    return choice if choice and (":" in choice.name or not choice.name.startswith("recall")) else None
+
+
+def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...] | None) -> bool:
+    if declared is None:
+        return True
+    fixed = [(axis, size) for axis, size in enumerate(declared) if isinstance(size, int)]
+    return len(shape) == len(declared) and all(shape[axis] == size for axis, size in fixed)

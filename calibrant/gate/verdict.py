@@ -1,0 +1,159 @@
+"""The gate's decision on a measured model."""
+
+import math
+from collections.abc import Iterator
+
+from calibrant.config.gate import GateOptions
+from calibrant.evaluate.accumulator import decibels
+from calibrant.evaluate.error_budget import fidelity_checks
+from calibrant.evaluate.metrics.built_in import MetricResult
+from calibrant.evaluate.outputs import CLASS_SCORES
+from calibrant.gate.accuracy import Accuracy
+from calibrant.gate.advice import INACCURATE, advise, layers_at_fault
+from calibrant.gate.coverage import Coverage
+from calibrant.gate.depth import Depth
+from calibrant.gate.speed import Timing
+from calibrant.modelio.export import model_bytes
+from calibrant.records import Ref
+from calibrant.results import Check
+from calibrant.store.documents import Document
+from calibrant.store.objects import Store
+
+LARGEST_METRIC = 1e30
+ROUGH_NOISE = 0.5
+
+
+class Verdict(Document):
+    passed: bool
+    checks: tuple[Check, ...]
+    metrics: dict[str, float]
+    """Finite figures, under names that are the same for every model."""
+    metric: MetricResult | None
+    changed_rows: tuple[int, ...]
+    """The rows that changed most, worst first."""
+    changed_places: tuple[str, ...]
+    """The same rows as the user finds them, such as "dev.tsv line 12"."""
+    layers_at_fault: tuple[str, ...]
+    """After an accuracy failure, the quantized layers that the outputs feel most, by their source names."""
+    advice: tuple[str, ...]
+    notes: tuple[str, ...]
+    accuracy: Ref
+    timing: Ref
+
+    @property
+    def failures(self) -> list[str]:
+        return [check.message for check in self.checks if check.is_failure]
+
+
+def judge(
+    store: Store,
+    *,
+    source: Ref,
+    emitted: Ref,
+    accuracy: Ref,
+    depth: Ref,
+    timing: Ref,
+    coverage: Ref,
+    options: GateOptions,
+) -> Ref:
+    measured, timed, covered = Accuracy.get(store, accuracy), Timing.get(store, timing), Coverage.get(store, coverage)
+    checks = [check for deviation in measured.deviations for check, _ in fidelity_checks(deviation, options)]
+    checks += [_centred_check(name, noise, options) for name, noise in measured.centred_noise.items()]
+    if measured.metric:
+        checks.append(_metric_check(measured.metric, options))
+    checks += [_share_check(covered, options), _speed_check(timed)]
+    failed = {check.name for check in checks if check.is_failure}
+    at_fault = layers_at_fault(covered, Depth.get(store, depth)) if failed & INACCURATE else ()
+    sizes = model_bytes(store, source), model_bytes(store, emitted)
+    return Verdict(
+        passed=not failed,
+        checks=tuple(checks),
+        metrics={
+            name: max(-LARGEST_METRIC, min(value, LARGEST_METRIC))
+            for name, value in (*_accuracy_figures(measured), *_cost_figures(timed, covered, *sizes))
+            if not math.isnan(value)
+        },
+        metric=measured.metric,
+        changed_rows=measured.changed_rows,
+        changed_places=measured.changed_places,
+        layers_at_fault=at_fault,
+        advice=tuple(advise(failed, at_fault, measured, covered)),
+        notes=(*measured.notes, *covered.notes),
+        accuracy=accuracy,
+        timing=timing,
+    ).put(store)
+
+
+def _centred_check(output: str, noise: float, options: GateOptions) -> Check:
+    passed = decibels(noise) >= options.min_worst_sqnr_db
+    message = f"{output}: SQNR {decibels(noise):.1f} dB without the mean over rows"
+    if not passed:
+        message += "; the rows differ too little for the plain SQNR to say much, so check a task metric"
+    return Check(name="centred_sqnr", passed=passed, gated=False, message=message)
+
+
+def _metric_check(metric: MetricResult, options: GateOptions) -> Check:
+    allowed = options.max_metric_loss
+    passed = not metric.loses_more_than(allowed)
+    message = (
+        f"{metric.name} {metric.other:#.4g} against {metric.base:#.4g} in FP32: a loss of {metric.loss:.2%}, "
+        f"{metric.confidence:.0%} interval {metric.loss_low:.2%} to {metric.loss_high:.2%} (at most {allowed:.2%})"
+    )
+    if passed and metric.loss_high > allowed:
+        message += f"; {metric.rows} rows are too few to prove {100 * (1 - allowed):g}% of the FP32 score"
+    return Check(name="metric", passed=passed, message=message)
+
+
+def _share_check(coverage: Coverage, options: GateOptions) -> Check:
+    message = (
+        f"{coverage.int8_weight_share:.1%} of weights are INT8 (at least {options.min_int8_share:.0%}); "
+        f"{coverage.integer_multiply_share:.1%} of multiplications are in integers"
+    )
+    return Check(name="int8_share", passed=coverage.int8_weight_share >= options.min_int8_share, message=message)
+
+
+def _speed_check(timing: Timing) -> Check:
+    speed, gated = timing.speed, timing.min_speedup > 0
+    doubt = f"give or take {speed.noise:.0%}"
+    if speed.noise > ROUGH_NOISE:
+        doubt = "roughly, as " + ("the machine was busy" if 2 * speed.scatter > speed.noise else "a run is so short")
+    message = (
+        f"{speed.speedup:.2f}x the speed of FP32, {doubt}: "
+        f"{speed.other_ms:.3g} ms against {speed.base_ms:.3g} ms "
+        f"({f'at least {timing.min_speedup:g}x' if gated else 'not gated'})"
+    )
+    return Check(name="speed", passed=timing.passed, gated=gated, message=message)
+
+
+def _accuracy_figures(accuracy: Accuracy) -> Iterator[tuple[str, float]]:
+    """Each figure is the worst over the outputs and parts that it applies to."""
+    compared = [deviation for deviation in accuracy.deviations if not deviation.misshapen_rows]
+    yield "gate_rows", accuracy.rows
+    if floats := [deviation for deviation in compared if deviation.kind != "exact"]:
+        yield "sqnr_db", decibels(max(deviation.noise for deviation in floats))
+        yield "worst_rows_sqnr_db", decibels(max(deviation.worst_noise for deviation in floats))
+        yield "cosine", min(deviation.cosine for deviation in floats)
+    if accuracy.centred_noise:
+        yield "centred_sqnr_db", decibels(max(accuracy.centred_noise.values()))
+    if scores := [deviation for deviation in compared if deviation.kind in CLASS_SCORES]:
+        yield "kl", max(deviation.kl for deviation in scores)
+        yield "top1_agreement", min(deviation.agreement for deviation in scores)
+    if exact := [deviation for deviation in compared if deviation.kind == "exact"]:
+        yield "exact_agreement", min(deviation.agreement for deviation in exact)
+    if metric := accuracy.metric:
+        yield from {"metric_fp32": metric.base, "metric_int8": metric.other, "metric_loss": metric.loss}.items()
+        yield from {"metric_loss_low": metric.loss_low, "metric_loss_high": metric.loss_high}.items()
+
+
+def _cost_figures(timing: Timing, coverage: Coverage, before: int, after: int) -> Iterator[tuple[str, float]]:
+    yield from {
+        "speedup": timing.speed.speedup,
+        "speed_noise": timing.speed.noise,
+        "latency_fp32_ms": timing.speed.base_ms,
+        "latency_int8_ms": timing.speed.other_ms,
+        "size_fp32_bytes": before,
+        "size_int8_bytes": after,
+        "size_ratio": after / before,
+        "int8_weight_share": coverage.int8_weight_share,
+        "integer_multiply_share": coverage.integer_multiply_share,
+    }.items()

@@ -1,0 +1,1 @@
+"""What can be known of shapes before a model runs."""

@@ -1,0 +1,1 @@
+"""Users' model files, into the store and out of it."""

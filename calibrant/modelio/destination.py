@@ -1,0 +1,41 @@
+"""Refuses an output path that cannot be written, or whose writing would destroy something."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from calibrant.errors import InputError
+from calibrant.store.objects import MARKER
+
+# What a run reads besides the model and the data: jobs, tokenizers, preprocessing and users' code.
+SETTINGS_SUFFIXES = (".yaml", ".yml", ".json", ".py")
+
+
+def check_destination(out: Path, inputs: Iterable[Path]) -> None:
+    """`inputs` are the files and folders that the run reads."""
+    try:
+        problem = _problem(out, inputs)
+    except OSError as error:
+        problem = f"cannot be used ({error.strerror})"
+    if problem:
+        raise InputError(f"--out {out} {problem}. Name another file, such as int8.onnx.")
+
+
+def _problem(out: Path, inputs: Iterable[Path]) -> str | None:
+    real = Path(os.path.realpath(out))
+    if any((folder / MARKER).exists() for folder in real.parents):
+        return "is inside a folder that Calibrant manages"
+    if out.suffix.lower() in SETTINGS_SUFFIXES:
+        return "is named like a file of settings"
+    if not real.exists():
+        folder = next(folder for folder in real.parents if os.path.lexists(folder))
+        if not folder.is_dir():
+            return f"cannot be made, as {folder} is not a folder"
+    elif not real.is_file():
+        return "is a folder or a device"
+    else:
+        folder = real.parent
+        for path in inputs:
+            if path.samefile(real) or (out.suffix != ".onnx" and real.is_relative_to(path.resolve())):
+                return "is one of the run's inputs: the model, its weights or the data"
+    return None if os.access(folder, os.W_OK | os.X_OK) else f"cannot be written, as {folder} is read-only"

@@ -1,0 +1,92 @@
+"""From a graph in the store to a model file that stands alone."""
+
+import hashlib
+import shutil
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from calibrant.graph.origins import METADATA_PREFIX
+from calibrant.graph.protos import all_graphs
+from calibrant.modelio.external_data import external_tensors
+from calibrant.modelio.wire import Piece, embed_weights, external_entries, point_at, size_of
+from calibrant.records import Ref
+from calibrant.store.objects import Store, sync
+
+# Protobuf cannot read a larger message.
+ONE_FILE_LIMIT = 2**31 - 1
+# Runtimes map a weight in place if it starts on a page.
+PAGE = 4096
+
+
+def write_model(store: Store, ref: Ref, out: Path) -> list[Path]:
+    """Writes the model, and returns its files. `out` changes last and at once: a reader sees the old or the new."""
+    files = _layout(store, ref, out.name)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    for name, pieces in files.items():
+        write_file(out.with_name(name), pieces)
+    return [out.with_name(name) for name in reversed(files)]
+
+
+def model_bytes(store: Store, ref: Ref) -> int:
+    """The size of what `write_model` writes, weights included."""
+    return sum(map(size_of, _layout(store, ref, "model.onnx").values()))
+
+
+def _layout(store: Store, ref: Ref, name: str) -> dict[str, list[Piece]]:
+    model = onnx.ModelProto.FromString(store.path(ref).read_bytes())
+    _strip(model)
+    whole = embed_weights(model, store.objects)
+    if size_of(whole) < ONE_FILE_LIMIT:
+        return {name: whole}
+    tensors = [(tensor, Ref(external_entries(tensor)["location"])) for tensor in external_tensors(model)]
+    offsets = dict.fromkeys((weights for _, weights in tensors), 0)
+    # Each weight is named by its content, so the list of their names stands for the file's.
+    data_name = f"{name}.{hashlib.sha256(' '.join(offsets).encode()).hexdigest()[:16]}.data"
+    data: list[Piece] = []
+    end = 0
+    for weights in offsets:
+        data += [bytes(-end % PAGE), store.path(weights)]
+        offsets[weights] = end + -end % PAGE
+        end += size_of(data[-2:])
+    for tensor, weights in tensors:
+        point_at(tensor, data_name, offsets[weights], store.path(weights).stat().st_size)
+    return {data_name: data, name: [model.SerializeToString(deterministic=True)]}
+
+
+def _strip(model: onnx.ModelProto) -> None:
+    """Drops Calibrant's own notes, and declarations that only repeat an initializer's type."""
+    _drop_notes([model])
+    for graph in all_graphs(model):
+        _drop_notes([graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer])
+        weights = {tensor.name for tensor in graph.initializer}
+        declared = [value for value in graph.value_info if value.name not in weights and value.HasField("type")]
+        graph.ClearField("value_info")
+        graph.value_info.extend(declared)
+
+
+def _drop_notes(messages: Iterable[Any]) -> None:
+    for message in messages:
+        for index in reversed(range(len(message.metadata_props))):
+            if message.metadata_props[index].key.startswith(METADATA_PREFIX):
+                del message.metadata_props[index]
+
+
+def write_file(path: Path, pieces: list[Piece]) -> None:
+    pending = path.with_name(f".calibrant-{uuid.uuid4().hex}.part")
+    try:
+        with pending.open("xb") as file:
+            for piece in pieces:
+                if isinstance(piece, bytes):
+                    file.write(piece)
+                else:
+                    with piece.open("rb") as weights:
+                        shutil.copyfileobj(weights, file, 2**20)
+        sync(pending)
+        pending.replace(path)
+        sync(path.parent)
+    finally:
+        pending.unlink(missing_ok=True)

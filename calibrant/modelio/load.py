@@ -1,0 +1,198 @@
+"""From the user's model file to the source graph in the store."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from calibrant.errors import InputError
+from calibrant.graph.constants import tensor_of
+from calibrant.graph.origins import METADATA_PREFIX, record_origins
+from calibrant.graph.protos import all_graphs
+from calibrant.graph.scopes import is_op, producer_of, scopes, walk
+from calibrant.graph.shapes.inference import inferred_types
+from calibrant.modelio.external_data import import_weights, weight_files, weight_locations
+from calibrant.modelio.hub import SCHEME, HubFile
+from calibrant.modelio.limits import OLDEST_OPSET, TOO_DEEP, check_graph_size, check_tensor_size
+from calibrant.modelio.repair import Repair
+from calibrant.modelio.wire import read_skeleton
+from calibrant.records import Ref
+from calibrant.store.graphs import put_graph
+from calibrant.store.objects import Store
+
+RENAMED = f"{METADATA_PREFIX}renamed"
+INTEGER_OPERATORS = ("QLinear", "QGemm", "QAttention", "QEmbed", "DynamicQuantize", "MatMulInteger", "ConvInteger")
+BLOCK_OPERATORS = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
+
+
+def locate_model(uri: str) -> Path:
+    """The model's file on this machine. One on the hub is downloaded, with its external weights."""
+    if not uri.startswith(SCHEME):
+        path = Path(uri).expanduser().absolute()
+        _check_is_file(path)
+        return path
+    model = HubFile.parse(uri)
+    path = _download(model)
+    # The snapshot's folder is named after its commit: the weights must come from the same one.
+    commit = path.parents[len(model.path.parts) - 1].name
+    for location in weight_locations(_read(path)):
+        if location != path.name:
+            _download(replace(model, revision=commit, path=model.path.parent / location))
+    return path
+
+
+def sibling(uri: str, filename: str) -> Path | None:
+    """A file beside the model, or else at the top of its repository (locally: above a folder named `onnx`)."""
+    if uri.startswith(SCHEME):
+        return HubFile.parse(uri).nearest(filename)
+    folder = Path(uri).expanduser().absolute().parent
+    folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
+    return next((place / filename for place in folders if (place / filename).is_file()), None)
+
+
+def model_files(path: Path) -> list[Path]:
+    """The model's file, then those of its external weights."""
+    return list(dict.fromkeys([path, *weight_files(_read(path), path).values()]))
+
+
+def load_model(store: Store, path: Path) -> Ref:
+    """Checks and stores the model. It computes what the file does, node for node: it is the gate's reference."""
+    proto = _read(path)
+    try:
+        _check_opset(proto)
+        _drop_weights_from_inputs(proto)
+        repair = Repair(proto)
+        import_weights(store, proto, path)
+        model = ir.from_proto(proto)
+        ir.external_data.set_base_dir(model.graph, store.objects)
+        if not repair.is_sorted:
+            model.graph.sort()
+        _check_sizes(model)
+        _check_is_float(model)
+        record_origins(model, repair.renamed)
+        if repair.renamed:
+            model.metadata_props[RENAMED] = json.dumps(repair.renamed)
+        source = put_graph(store, model)
+    except (ValueError, TypeError, IndexError, ir.serde.SerdeError, onnx.shape_inference.InferenceError) as error:
+        raise InputError(f"{path} is not a valid ONNX model: {_one_line(error)}. Export it again.") from error
+    _check_opens(store, source, path)
+    return source
+
+
+def renamed_on_load(model: ir.Model) -> dict[str, str]:
+    """The name in the user's file, by new name, of each tensor or node that shared its name with another."""
+    return dict(json.loads(model.metadata_props.get(RENAMED, "{}")))
+
+
+def load_notes(model: ir.Model) -> tuple[str, ...]:
+    """What the user should hear about the loading of this model."""
+    renamed = renamed_on_load(model)
+    if not renamed:
+        return ()
+    examples = ", ".join(f"{old!r} to {new!r}" for new, old in list(renamed.items())[:3])
+    rest = f" and {len(renamed) - 3} more" if len(renamed) > 3 else ""
+    return (f"The model uses some names more than once, so these were renamed: {examples}{rest}.",)
+
+
+def _download(file: HubFile) -> Path:
+    path = file.download()
+    if path is None:
+        raise InputError(f"{SCHEME}{file.repo} has no file {str(file.path)!r}. Check the repository's list of files.")
+    return path
+
+
+def _check_is_file(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name the .onnx file in it.")
+    if not path.is_file():
+        raise InputError(f"There is no model file at {path}. Check the path.")
+
+
+def _read(path: Path) -> onnx.ModelProto:
+    _check_is_file(path)
+    try:
+        proto = read_skeleton(path) if path.stat().st_size else onnx.ModelProto()
+    except PermissionError as error:
+        raise InputError(f"You have no permission to read {path}.") from error
+    except DecodeError as error:
+        raise InputError(TOO_DEEP if "depth" in str(error).lower() else _why_unreadable(path)) from error
+    if not proto.graph.output:
+        raise InputError(_why_unreadable(path))
+    check_graph_size(proto)
+    return proto
+
+
+def _why_unreadable(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        return f"{path} is a Git LFS pointer, not the model. Fetch the model with `git lfs pull`."
+    if start.startswith((b"PK", b"\x80", b"\x89HDF")) or start[4:8] in (b"TFL3", b"ORTM"):
+        return f"{path} is an archive or another framework's file, not an ONNX model. Export the model to ONNX."
+    return f"{path} is not an ONNX model, or is cut short. Copy or export it again."
+
+
+def _check_opset(proto: onnx.ModelProto) -> None:
+    for opset in proto.opset_import:
+        if opset.domain in ("", "ai.onnx"):
+            opset.domain = ""
+            if opset.version < OLDEST_OPSET:
+                raise InputError(f"The model has opset {opset.version}. Export it with opset {OLDEST_OPSET} or later.")
+
+
+def _drop_weights_from_inputs(proto: onnx.ModelProto) -> None:
+    """IR version 3 lists every initializer as an input, and some exporters still do. They are constants."""
+    for graph in all_graphs(proto):
+        weights = {tensor.name for tensor in graph.initializer}
+        inputs = [value for value in graph.input if value.name not in weights]
+        graph.ClearField("input")
+        graph.input.extend(inputs)
+    proto.ir_version = max(proto.ir_version, 4)
+
+
+def _check_sizes(model: ir.Model) -> None:
+    for name, declared in inferred_types(model).items():
+        check_tensor_size(name, (size.dim_value for size in declared.tensor_type.shape.dim if size.dim_value > 0))
+
+
+def _check_is_float(model: ir.Model) -> None:
+    """Refuses integer kernels, QDQ pairs and 8-bit weights. An input that arrives as 8 bits is no such thing."""
+    weights = [value for graph in scopes(model.graph) for value in graph.initializers.values()]
+    elements = {value: tensor.size for value in weights if (tensor := tensor_of(value)) is not None}
+    signs = []
+    cast_up = 0
+    for node in (node for graph in (model.graph, *(f.graph for f in model.functions.values())) for node in walk(graph)):
+        read = node.inputs[0] if node.inputs else None
+        is_stored = read in elements or producer_of(read, "QuantizeLinear", "Constant") is not None
+        if node.op_type.startswith(INTEGER_OPERATORS + BLOCK_OPERATORS) or (
+            node.op_type == "DequantizeLinear" and is_stored
+        ):
+            signs.append(f"{node.op_type} nodes")
+        elif is_op(node, "Cast", "Gather") and read in elements and read.dtype in (ir.DataType.INT8, ir.DataType.UINT8):
+            cast_up += elements[read]
+    if cast_up > max(sum(elements.values()) / 2, 256):
+        signs.append("8-bit weights")
+    if signs:
+        raise InputError(
+            f"The model is already quantized: it has {signs[0]}. Pass the float model that it was made from."
+        )
+
+
+def _check_opens(store: Store, source: Ref, path: Path) -> None:
+    from calibrant.graph.node_runner import open_plainly
+
+    try:
+        open_plainly(store.path(source))
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        cause = _one_line(error).replace(str(store.path(source)), path.name)
+        raise InputError(
+            f"{path} does not open in ONNX Runtime, so nothing could be measured against it. "
+            f"Export it with operators and an opset that ONNX Runtime has. It says: {cause}"
+        ) from error
+
+
+def _one_line(error: BaseException) -> str:
+    return "".join(filter(str.isprintable, " ".join(str(error).split())))[:600]

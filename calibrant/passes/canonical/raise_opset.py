@@ -1,0 +1,12 @@
+"""Brings old models to the opset that has LayerNormalization and per-channel quantization."""
+
+import onnx_ir as ir
+
+from calibrant.passes.canonical.opset_changes import raise_opset_to
+from calibrant.store.objects import Store
+
+LOWEST_OPSET = 17
+
+
+def raise_opset(model: ir.Model, store: Store) -> None:
+    raise_opset_to(model, LOWEST_OPSET)

@@ -1,0 +1,60 @@
+"""Makes one layer of the MatMuls that read one input, such as the query, key and value layers of attention.
+
+x -> MatMul(W1) -> Add(b1),  x -> MatMul(W2) -> Add(b2)   =>   x -> MatMul([W1 W2]) -> Add([b1 b2]) -> Split
+"""
+
+from collections import defaultdict
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant.arrays import Array
+from calibrant.graph.constants import constant_of, stored_constant, tensor_of
+from calibrant.graph.edit import Editor
+from calibrant.graph.origins import inherit
+from calibrant.graph.scopes import is_op, operand, scopes, sole_reader, use_count
+from calibrant.store.objects import Store
+
+
+def merge_matmuls(model: ir.Model, store: Store) -> None:
+    editor = Editor(model)
+    for graph in scopes(model.graph):
+        readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
+        for node in filter(_has_own_weight, graph):
+            readers[operand(node)].append(node)
+        for layers in readers.values():
+            if len(layers) > 1:
+                _merge(editor, store, layers)
+
+
+def _has_own_weight(node: ir.Node) -> bool:
+    weight = tensor_of(node.inputs[1]) if is_op(node, "MatMul") else None
+    return weight is not None and len(weight.shape) == 2 and use_count(operand(node, 1)) == 1
+
+
+def _merge(editor: Editor, store: Store, layers: list[ir.Node]) -> None:
+    first, stem = layers[0], f"{layers[0].name}_merged"
+    weights = [np.asarray(constant_of(layer.inputs[1])) for layer in layers]
+    results, biases = zip(*map(_biased, layers, weights), strict=True)
+    weight = editor.constant(stored_constant(store, np.hstack(weights)), f"{stem}_weight")
+    merged = editor.add_node("MatMul", [first.inputs[0], weight], before=first, stem=stem)
+    inherit(merged, *layers)
+    whole = merged.outputs[0]
+    if (bias := np.hstack(biases)).any():
+        whole = editor.add("Add", [whole, editor.constant(bias, f"{stem}_bias")], before=first, stem=stem)
+    widths = editor.integers([len(bias) for bias in biases], f"{stem}_widths")
+    split = editor.add_node(
+        "Split", [whole, widths], before=first, stem=stem, outputs=len(layers), attributes={"axis": -1}
+    )
+    for result, part in zip(results, split.outputs, strict=True):
+        editor.take_over(result, part)
+
+
+def _biased(layer: ir.Node, weight: Array) -> tuple[ir.Value, Array]:
+    """The layer's result with its bias, and the bias."""
+    product = layer.outputs[0]
+    if (add := sole_reader(product)) is not None and is_op(add, "Add"):
+        bias = constant_of(add.inputs[add.inputs[0] is product])
+        if bias is not None and bias.shape == weight.shape[1:]:
+            return add.outputs[0], bias
+    return product, np.zeros_like(weight[0])

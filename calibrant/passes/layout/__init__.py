@@ -1,0 +1,1 @@
+"""Passes on the order of axes and of nodes."""

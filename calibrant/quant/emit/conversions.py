@@ -1,0 +1,76 @@
+"""The nodes that take a variable to 8 bits and back."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant.arrays import Array
+from calibrant.quant.emit.cursor import Cursor
+from calibrant.quant.spec.encoding import MIDDLE, TOP, Encoding
+from calibrant.quant.spec.plan import Clamp, Variable
+
+AXES_AS_INPUT = 18
+
+
+def by_channel(variable: Variable, figures: Array) -> Array:
+    """Shaped to broadcast over the variable."""
+    if (figures == figures[0]).all():
+        return np.asarray(figures[0])
+    return figures.reshape(-1, *[1] * variable.spatial_axes)
+
+
+def grid_of(encoding: Encoding, *, signed: bool = False) -> tuple[np.float32, np.integer[Any]]:
+    """The scale and zero point as operands. The zero point is always written: it gives the integers' type."""
+    zero_point = np.int8(encoding.zero_point - MIDDLE) if signed else np.uint8(encoding.zero_point)
+    return np.float32(encoding.scale), zero_point
+
+
+def normalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Encoding) -> ir.Value:
+    """Takes out the shifts and factors. QuantizeLinear has per-channel scales too, but is many times slower so."""
+    if encoding.has_shifts:
+        value = write("Sub", value, by_channel(variable, encoding.shifts))
+    return write("Mul", value, by_channel(variable, 1 / encoding.factors)) if encoding.has_factors else value
+
+
+def quantize_tokens(write: Cursor, value: ir.Value, encoding: Encoding, opset: int) -> tuple[ir.Value, ir.Value]:
+    """For a dynamic encoding: the integers, and the scale of each token."""
+
+    def reach(op: str, levels: int) -> ir.Value:
+        return write(
+            "Mul", write(op, value, [-1]) if opset >= AXES_AS_INPUT else write(op, value, axes=[-1]), 1 / levels
+        )
+
+    least, zero_point = grid_of(encoding)
+    scales = write("Max", reach("ReduceMax", TOP - encoding.zero_point), least)
+    if encoding.sides == 2:
+        scales = write("Max", scales, reach("ReduceMin", -encoding.zero_point))
+    # With a scale for each row of a matrix, QuantizeLinear is as fast as with one, and saves a division.
+    listed = write("Reshape", scales, [-1])
+    zero_points = write("Expand", zero_point, write("Shape", listed))
+    integers = write("QuantizeLinear", write("Flatten", value, axis=-1), listed, zero_points, axis=0)
+    return write("Reshape", integers, write("Shape", value), allowzero=1), scales
+
+
+def denormalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Encoding) -> ir.Value:
+    if encoding.has_factors:
+        value = write("Mul", value, by_channel(variable, encoding.factors))
+    return write("Add", value, by_channel(variable, encoding.shifts)) if encoding.has_shifts else value
+
+
+def dequantize(write: Cursor, integers: ir.Value, variable: Variable, encoding: Encoding) -> ir.Value:
+    """Always ends in arithmetic: ONNX Runtime would quantize a float layer that reads a DequantizeLinear itself."""
+    halved = write("DequantizeLinear", integers, np.float32(encoding.scale / 2), grid_of(encoding)[1])
+    return denormalize(write, halved, variable, Encoding(1, 0, encoding.factors * 2, encoding.shifts))
+
+
+def clamp_integers(
+    write: Cursor, integers: ir.Value, variable: Variable, encoding: Encoding, clamp: Clamp | None
+) -> ir.Value:
+    """Applies what the range does not already imply of a Relu or Clip."""
+    if clamp is not None:
+        for op, bound, implied in (("Max", clamp.low, 0), ("Min", clamp.high, TOP)):
+            levels = np.clip(np.rint((bound - encoding.shifts) / encoding.steps) + encoding.zero_point, 0, TOP)
+            if (levels != implied).any():
+                integers = write(op, integers, by_channel(variable, levels.astype(np.uint8)))
+    return integers

@@ -1,0 +1,198 @@
+"""The `emit` step: writes each layer at its precision, in the target's spelling."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant.graph.constants import constant_of, tensor_of
+from calibrant.graph.edit import Editor
+from calibrant.graph.scopes import input_at, is_op, sole_reader, values_by_name, walk
+from calibrant.passes.canonical.remove_dead_code import remove_dead_code
+from calibrant.quant.emit.activations import EightBit
+from calibrant.quant.emit.cursor import Cursor
+from calibrant.quant.emit.layers import Site, float_operator, integer_conv, integer_matmul
+from calibrant.quant.emit.resizing import spell_out_resizes
+from calibrant.quant.emit.weights import HeldWeight, variant_for
+from calibrant.quant.plan.folding import UNCHANGED, Change, find_sink
+from calibrant.quant.plan.layers import bias_of
+from calibrant.quant.plan.region import integer_region
+from calibrant.quant.spec.choice import Choice
+from calibrant.quant.spec.encoding import Encoding
+from calibrant.quant.spec.fit import Fitted
+from calibrant.quant.spec.matrices import along_outputs
+from calibrant.quant.spec.plan import Layer, Plan
+from calibrant.quant.spec.precision import INTEGER_PRECISIONS, Precision
+from calibrant.quant.spec.tags import note_rescaled, tag
+from calibrant.records import Ref
+from calibrant.store.graphs import get_graph, put_graph
+from calibrant.store.objects import Store
+from calibrant.targets.table import Target
+
+# From here on, ONNX Runtime fails to load an int8 MatMul and Add that it has turned into Reshape and Gemm.
+TYPED_QUANTIZE_OPSET = 21
+
+
+def emit(store: Store, *, graph: Ref, plan: Ref, fit: Ref, choice: Ref, target: Target) -> Ref:
+    precisions = Choice.get(store, choice).precisions
+    return put_graph(
+        store, quantized_graph(store, graph, Plan.get(store, plan), Fitted.get(store, fit), precisions, target)
+    )
+
+
+def quantized_graph(
+    store: Store, graph: Ref, plan: Plan, fitted: Fitted, precisions: Mapping[str, Precision], target: Target
+) -> ir.Model:
+    model = get_graph(store, graph)
+    _Emitter(store, model, plan, fitted, precisions, target).rewrite()
+    remove_dead_code(model, store)
+    return model
+
+
+class _Emitter:
+    def __init__(
+        self,
+        store: Store,
+        model: ir.Model,
+        plan: Plan,
+        fitted: Fitted,
+        precisions: Mapping[str, Precision],
+        target: Target,
+    ) -> None:
+        self.plan, self.fitted, self.precisions, self.target = plan, fitted, precisions, target
+        self.editor, self.values, self.opset = Editor(model), values_by_name(model), model.opset_imports[""]
+        self.nodes = {node.name: node for node in walk(model.graph)}
+        self.region = integer_region(plan, precisions, fitted.encodings, chains=target.integer_chains)
+        dynamic = {
+            layer.source: fitted.dynamic[layer.source] for layer in plan.layers if precisions[layer.name] == "dynamic"
+        }
+        self.eight_bit = EightBit(self.editor, plan, fitted.encodings | dynamic, target)
+        self.weights = {
+            name: HeldWeight(
+                store, self.editor, target, users[0], fitted.weights[name, variant_for(fitted, users, precisions)]
+            )
+            for name, users in plan.users().items()
+            if any(precisions[layer.name] != "float" for layer in users)
+        }
+        self.biases = {
+            layer.name: bias_of(self.nodes[layer.node], layer.shape[layer.axis])[0]
+            for layer in plan.layers
+            if layer.kind in ("dense", "conv")
+        }
+        self.changes: dict[str, Change] = {}
+
+    def rewrite(self) -> None:
+        self._fold()
+        for layer in self.plan.layers:
+            if layer.writes in self.region.native and self.precisions[layer.name] == "static":
+                # The kernel's result has its own encoding, so what was folded into the layer goes to its float copy.
+                folded, result = self.changes.get(layer.name, UNCHANGED), self.nodes[layer.node].outputs[0]
+                self.eight_bit.make_native(layer.writes, result, layer.clamp, folded)
+                self._change_output(layer, self.fitted.encodings[layer.writes])
+        for link in self.region.links:
+            self.eight_bit.wire_outputs(link)
+        for layer in self.plan.layers:
+            self._rewrite_layer(layer)
+        for link in self.region.links:
+            self.eight_bit.wire_inputs(link)
+        for link in self.plan.links:
+            if link.kind == "add":
+                self.eight_bit.wire_skip(link)
+        self._serve_other_readers()
+        if self.region.native:
+            spell_out_resizes(self.editor)
+
+    def _fold(self) -> None:
+        integer = [layer for layer in self.plan.layers if self.precisions[layer.name] in INTEGER_PRECISIONS]
+        readers = {layer.node for layer in integer}
+        outputs = {layer.output: layer for layer in self.plan.layers if layer.reads is not None}
+        sinks = {
+            index: find_sink(self.values[variable.value], variable, readers, outputs)
+            for index in sorted({layer.source for layer in integer} - self.region.native)
+            for variable in [self.plan.variables[index]]
+        }
+        for index, sink in sinks.items():
+            if sink is None:
+                continue
+            folded = self.eight_bit.note_folded(index, sink)
+            if not (folded.has_factors or folded.has_shifts):
+                continue
+            if isinstance(sink.maker, Layer):
+                self._change_output(sink.maker, folded)
+                self._rename(sink.maker)
+            else:
+                self._change_constants(sink.maker, folded)
+            if sink.skip is not None:
+                self._change_output(sink.skip, Encoding(1, 0, folded.factors, -folded.shifts))
+                self._rename(sink.skip)
+
+    def _change_output(self, layer: Layer, encoding: Encoding) -> None:
+        self.changes[layer.name] = encoding.factors, encoding.shifts
+
+    def _rename(self, layer: Layer) -> None:
+        """A value that is no longer the source's must not pass for it."""
+        name = self.values[layer.output].name = self.editor.namer.fresh(f"{layer.output}_normalized")
+        note_rescaled(self.editor.model, layer.name, name, *self.changes[layer.name])
+
+    def _change_constants(self, node: ir.Node, encoding: Encoding) -> None:
+        write = Cursor(self.editor, node.name, before=node)
+        slot = int(tensor_of(node.inputs[1]) is not None)
+        node.replace_input_with(
+            slot, write.constant(np.asarray(constant_of(node.inputs[slot])) / encoding.factors, "scale")
+        )
+        if is_op(node, "LayerNormalization"):
+            bias = constant_of(input_at(node, 2))
+            node.resize_inputs(3)
+            changed = ((0 if bias is None else bias) - encoding.shifts) / encoding.factors
+            node.replace_input_with(2, write.constant(changed, "bias"))
+
+    def _rewrite_layer(self, layer: Layer) -> None:
+        node, precision = self.nodes[layer.node], self.precisions[layer.name]
+        if precision == "float" and layer.name not in self.changes:
+            tag(node, layer.name)
+        elif layer.kind == "table" and self.target.integer_tables:
+            rows = self.weights[layer.weight].rows(Cursor(self.editor, layer.node, before=node), node.inputs[1])
+            self.editor.take_over(node.outputs[0], rows)
+        elif layer.kind in ("table", "stored"):
+            node.replace_input_with(layer.slot, self.weights[layer.weight].floats)
+        elif precision in INTEGER_PRECISIONS:
+            self._write_integer(self._site(layer), self.weights[layer.weight], layer.source)
+        else:
+            site = self._site(layer)
+            weight = self.values[layer.weight] if precision == "float" else self.weights[layer.weight].floats
+            if (site.gain != 1).any():
+                weight = site.write("Mul", weight, along_outputs(layer, site.gain))
+            float_operator(site, weight)
+
+    def _site(self, layer: Layer) -> Site:
+        precision, bias = self.precisions[layer.name], self.biases[layer.name]
+        # Where the source adds no bias, one more operator would cost more than float compute can spare.
+        if precision in INTEGER_PRECISIONS or (precision == "weights" and layer.has_bias):
+            effect = self.fitted.effects.get((layer.name, self.weights[layer.weight].rounded.variant))
+            bias = bias if effect is None else np.add(bias, effect.bias(precision))
+        factors, shifts = self.changes.get(layer.name, UNCHANGED)
+        gain = np.broadcast_to(np.reciprocal(factors), bias.shape)
+        return Site(self.editor, layer, self.nodes[layer.node], gain, (bias - shifts) * gain)
+
+    def _write_integer(self, site: Site, weight: HeldWeight, index: int) -> None:
+        source, eight_bit = site.node.inputs[0], self.eight_bit
+        if self.target.spelling == "qdq":
+            site.node.replace_input_with(0, eight_bit.simulated(index, site.node))
+            float_operator(site, weight.dequantized(site.write, weight.rounded.steps * site.gain))
+            add = sole_reader(site.node.outputs[0]) if site.layer.op == "MatMul" else None
+            if add and is_op(add, "Add") and self.target.symmetric and self.opset >= TYPED_QUANTIZE_OPSET:
+                add.op_type = "Sum"
+        elif site.layer.writes is None:
+            integers, (scale, zero_point) = eight_bit.integers(index, source), eight_bit.grid(index)
+            scales = eight_bit.token_scales.get(index, float(scale))
+            integer_matmul(site, weight, integers, zero_point, scales, eight_bit.one)
+        else:
+            operands = eight_bit.integers(index, source), *eight_bit.grid(index)
+            integer_conv(site, weight, operands, eight_bit.grid(site.layer.writes))
+
+    def _serve_other_readers(self) -> None:
+        """Whatever else reads a weight gets the INT8 one too, unless a layer keeps it in float anyway."""
+        kept = {layer.weight for layer in self.plan.layers if self.precisions[layer.name] == "float"}
+        for name, weight in self.weights.items():
+            for reader, slot in list(self.values[name].uses()) if name not in kept else ():
+                reader.replace_input_with(slot, weight.floats)

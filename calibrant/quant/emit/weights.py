@@ -1,0 +1,77 @@
+"""INT8 weights in the emitted graph: stored once, and read as integers or as float."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant.arrays import Floats
+from calibrant.graph.edit import Editor
+from calibrant.quant.emit.cursor import Cursor
+from calibrant.quant.spec.fit import Fitted, Rounded
+from calibrant.quant.spec.matrices import along_inputs, along_outputs
+from calibrant.quant.spec.plan import Layer
+from calibrant.quant.spec.precision import LADDER, Precision
+from calibrant.store.graphs import stored_tensor
+from calibrant.store.objects import Store
+from calibrant.targets.table import Target
+
+
+def variant_for(fitted: Fitted, users: list[Layer], precisions: Mapping[str, Precision]) -> Precision:
+    """The one version of a weight that is stored: that for its lowest user, or else any."""
+    fitting = [precision for precision in LADDER if (users[0].weight, precision) in fitted.weights]
+    return next(
+        (precision for precision in fitting if any(precisions[layer.name] == precision for layer in users)), fitting[-1]
+    )
+
+
+def multipliers(owner: Layer, rounded: Rounded) -> list[Floats]:
+    """What the integers are multiplied by to give the weight."""
+    factors = [along_inputs(owner, 1 / rounded.factors)] if rounded.factors.size else []
+    return [along_outputs(owner, rounded.steps), *factors]
+
+
+def restore(store: Store, owner: Layer, rounded: Rounded) -> Floats:
+    weight = np.fromfile(store.path(rounded.integers), np.int8).reshape(owner.shape).astype(np.float32)
+    for multiplier in multipliers(owner, rounded):
+        weight *= multiplier
+    return weight
+
+
+@dataclass
+class HeldWeight:
+    store: Store
+    editor: Editor
+    target: Target
+    owner: Layer
+    """The layer whose view of the weight it was rounded for."""
+    rounded: Rounded
+
+    @cached_property
+    def integers(self) -> ir.Value:
+        tensor = stored_tensor(self.store, self.rounded.integers, ir.DataType.INT8, self.owner.shape)
+        return self.editor.constant(tensor, f"{self.owner.weight}_int8")
+
+    @cached_property
+    def floats(self) -> ir.Value:
+        """Made in the main graph, where runtimes compute it once, at load."""
+        write = Cursor.following(self.editor, self.integers)
+        steps, *factors = multipliers(self.owner, self.rounded)
+        if self.target.spelling == "qdq":
+            weight = self.dequantized(write, self.rounded.steps)
+        else:
+            # ONNX Runtime never folds a DequantizeLinear, and would repeat it on every run.
+            weight = write("Mul", write("Cast", self.integers, to=int(ir.DataType.FLOAT)), steps)
+        return write("Mul", weight, factors[0]) if factors else weight
+
+    def dequantized(self, write: Cursor, steps: Floats) -> ir.Value:
+        return write("DequantizeLinear", self.integers, steps, np.zeros(len(steps), np.int8), axis=self.owner.axis)
+
+    def rows(self, write: Cursor, indices: ir.Value | None) -> ir.Value:
+        """Only the rows that are looked up become float."""
+        rows = write("Cast", write("Gather", self.integers, indices), to=int(ir.DataType.FLOAT))
+        for multiplier in multipliers(self.owner, self.rounded):
+            rows = write("Mul", rows, write("Gather", multiplier, indices) if multiplier.ndim == 2 else multiplier)
+        return rows

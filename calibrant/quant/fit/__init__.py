@@ -1,0 +1,1 @@
+"""From statistics to scales and integer weights."""

@@ -1,0 +1,73 @@
+"""What fitting reads: the float weights, the statistics, and what the target and settings allow."""
+
+from collections import defaultdict
+
+from calibrant.arrays import Floats
+from calibrant.config.quantization import FitOptions, PrecisionSetting
+from calibrant.graph.constants import constant_of
+from calibrant.graph.scopes import values_by_name, walk
+from calibrant.quant.calibrate.sampling import SampledValues
+from calibrant.quant.calibrate.statistics import Statistics, get_ranges, read_sample
+from calibrant.quant.fit.rounding import Bound
+from calibrant.quant.spec.matrices import is_depthwise
+from calibrant.quant.spec.plan import Clamp, Layer, Plan
+from calibrant.quant.spec.precision import Precision
+from calibrant.records import Ref
+from calibrant.store.graphs import get_graph
+from calibrant.store.objects import Store
+from calibrant.targets.table import Target
+
+
+class FitContext:
+    def __init__(
+        self,
+        store: Store,
+        graph: Ref,
+        plan: Ref,
+        statistics: Ref,
+        target: Target,
+        setting: PrecisionSetting,
+        options: FitOptions,
+    ):
+        self.store, self.target, self.options = store, target, options
+        self.precisions: tuple[Precision, ...] = target.precisions if setting == "auto" else (setting,)
+        self.plan, self.statistics = Plan.get(store, plan), Statistics.get(store, statistics)
+        self.ranges = get_ranges(store, self.statistics.ranges)
+        model = get_graph(store, graph)
+        self._values = values_by_name(model)
+        self.nodes = {node.name: node for node in walk(model.graph)}
+        self.readers: dict[int, list[Layer]] = defaultdict(list)
+        for layer in self.plan.layers:
+            if layer.reads is not None:
+                self.readers[layer.reads].append(layer)
+        self.links = self.plan.links if target.integer_chains else ()
+        self.skips = {index for link in self.plan.links if link.kind == "add" for index in link.inputs}
+        self.clamps: dict[int, Clamp] = {link.outputs[0]: link.clamp for link in self.links if link.clamp}
+        if target.integer_chains:
+            self.clamps |= {
+                each.writes: each.clamp for each in self.plan.layers if each.clamp and each.writes is not None
+            }
+
+    def is_wanted(self, variable: int) -> bool:
+        """Whether the variable was observed, and this target may hold it in 8 bits."""
+        return variable in self.statistics.variables and (self.target.integer_chains or bool(self.readers[variable]))
+
+    def is_reached(self, layer: Layer) -> bool:
+        """A layer in a branch that was never taken may read a value that was observed outside it."""
+        return layer.reads in self.statistics.variables and self.statistics.multiplies[layer.name] > 0
+
+    def sample(self, variable: int) -> SampledValues:
+        return read_sample(self.store, self.statistics.variables[variable])
+
+    def weight(self, layer: Layer) -> Floats:
+        weight = constant_of(self._values[layer.weight])
+        assert weight is not None
+        return weight
+
+    def bound(self, layer: Layer) -> Bound:
+        """What keeps the layer's integer kernel from saturating."""
+        if not self.target.saturates or is_depthwise(layer):
+            return "8-bit"
+        # Only ONNX Runtime's own operator is known to pair across kernel positions.
+        unknown = layer.kind == "conv" and layer.shape[1] % 2 and self.target.spelling == "qdq"
+        return "pairs" if self.options.pair_bound and not unknown else "7-bit"

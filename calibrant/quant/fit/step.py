@@ -1,0 +1,63 @@
+"""The `fit` step."""
+
+from collections import defaultdict
+from functools import partial
+
+from threadpoolctl import threadpool_limits
+
+from calibrant.config.quantization import FitOptions, PrecisionSetting
+from calibrant.errors import InputError
+from calibrant.progress import track
+from calibrant.quant.fit.activations import encode_group
+from calibrant.quant.fit.context import FitContext
+from calibrant.quant.fit.weights import fit_weights
+from calibrant.quant.plan.scale_groups import find_scale_groups
+from calibrant.quant.spec.encoding import Encodings
+from calibrant.quant.spec.fit import put_fit
+from calibrant.quant.spec.plan import Layer
+from calibrant.records import Ref
+from calibrant.runtime.workers import in_parallel
+from calibrant.store.objects import Store
+from calibrant.targets.table import Target
+
+
+def fit_layers(
+    store: Store,
+    *,
+    graph: Ref,
+    plan: Ref,
+    statistics: Ref,
+    target: Target,
+    precision: PrecisionSetting,
+    options: FitOptions,
+) -> Ref:
+    if precision not in ("auto", *target.precisions):
+        raise InputError(
+            f"The target {target.name} has no {precision} precision. It has: {', '.join(target.precisions)}."
+        )
+    context = FitContext(store, graph, plan, statistics, target, precision, options)
+    scale_groups = [] if precision == "weights" else find_scale_groups(context.plan, context.links)
+    batches = _by_input(context)
+    encodings: Encodings = {"static": {}, "dynamic": {}}
+    # With one BLAS thread each, the result does not depend on the number of cores.
+    with threadpool_limits(1):
+        for found in track(
+            in_parallel(partial(encode_group, context), scale_groups), "Choosing ranges", len(scale_groups)
+        ):
+            for kind, by_variable in found.items():
+                encodings[kind] |= by_variable
+        fit = partial(fit_weights, context, encodings)
+        results = list(track(in_parallel(fit, batches), "Rounding weights", len(batches)))
+    weights = [each for rounded, _ in results for each in rounded]
+    effects = [each for _, found in results for each in found]
+    return put_fit(store, context.plan, encodings, weights, effects)
+
+
+def _by_input(context: FitContext) -> list[list[list[Layer]]]:
+    """Each weight's users, in batches that multiply the same samples and so share one covariance."""
+    batches = defaultdict(list)
+    for weight, layers in context.plan.users().items():
+        first, *others = layers
+        alone = others or not context.is_reached(first) or first.name in context.statistics.patches
+        batches[weight if alone else (first.reads, first.groups)].append(layers)
+    return list(batches.values())

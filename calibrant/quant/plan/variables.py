@@ -1,0 +1,107 @@
+"""Numbers the values that may be held in 8 bits, and ties layers and links to them."""
+
+import math
+from collections import defaultdict
+
+import onnx_ir as ir
+
+from calibrant.graph.scopes import is_op, sole_reader
+from calibrant.quant.plan.chains import Passage, find_passages
+from calibrant.quant.plan.folding import find_sink
+from calibrant.quant.plan.partition import partition
+from calibrant.quant.spec.matrices import input_channels
+from calibrant.quant.spec.plan import Clamp, Layer, Link, Variable
+
+
+def assign_variables(
+    nodes: list[ir.Node], values: dict[str, ir.Value], layers: list[Layer]
+) -> tuple[list[Layer], list[Variable], list[Link]]:
+    """`nodes` are those that may become links."""
+    kernels = [layer for layer in layers if not (layer.excluded or layer.limit)]
+    convs = [layer for layer in kernels if layer.kind == "conv"]
+    passages = find_passages(nodes, {layer.input for layer in convs}, {layer.output for layer in convs})
+    ranks = {name: len(layer.shape) for layer in convs for name in (layer.input, layer.output)}
+    channels = _count_channels(convs, passages, values, ranks)
+    for chain in partition(channels, [(*each.inputs, *each.outputs) for each in passages]):
+        ranks |= dict.fromkeys(chain, max(ranks.get(name, 2) for name in chain))
+    variables = [
+        Variable(
+            value=name, axis=1, channels=count, spatial_axes=ranks[name] - 2, matters=_range_that_matters(values[name])
+        )
+        for name, count in channels.items()
+    ]
+    widths = {layer.input: input_channels(layer) for layer in kernels if layer.kind == "dense"}
+    variables += [Variable(value=name, axis=-1, channels=count) for name, count in widths.items()]
+    outputs = {layer.output: layer for layer in kernels}
+    readers = {layer.node for layer in kernels}
+    for index, variable in enumerate(variables):
+        if sink := find_sink(values[variable.value], variable, readers, outputs):
+            variables[index] = variable.model_copy(update={"free_factors": sink.factors, "free_shifts": sink.shifts})
+    number = {(variable.value, variable.axis): index for index, variable in enumerate(variables)}
+
+    def tied(layer: Layer) -> Layer:
+        if layer.excluded or layer.limit:
+            return layer
+        if layer.kind == "dense":
+            return layer.model_copy(update={"reads": number[layer.input, -1]})
+        return layer.model_copy(update={"reads": number[layer.input, 1], "writes": number[layer.output, 1]})
+
+    links = [
+        Link(
+            kind=passage.kind,
+            node=passage.node,
+            inputs=tuple(number[name, 1] for name in passage.inputs),
+            outputs=tuple(number[name, 1] for name in passage.outputs),
+            clamp=passage.clamp,
+            port=passage.port,
+        )
+        for passage in passages
+    ]
+    return [tied(layer) for layer in layers], variables, links
+
+
+def _count_channels(
+    convs: list[Layer], passages: list[Passage], values: dict[str, ir.Value], ranks: dict[str, int]
+) -> dict[str, int]:
+    """Each value's channels, or 1 throughout a chain in which they cannot be followed."""
+    counts = {layer.input: input_channels(layer) for layer in convs}
+    counts |= {layer.output: layer.shape[0] for layer in convs}
+    lost: set[str] = set()
+    for passage in passages:
+        members = (*passage.inputs, *passage.outputs)
+        known = [counts[name] for name in passage.inputs if name in counts]
+        for name in members:
+            shape = values[name].shape
+            declared = shape[1] if shape is not None and len(shape) > 2 else None
+            derived = (
+                0 if passage.kind == "split" else sum(known) if passage.kind == "concat" else max(known, default=0)
+            )
+            counts.setdefault(name, declared if isinstance(declared, int) else derived)
+        if not _adds_up(passage, counts):
+            lost.update(members)
+    sharers = defaultdict(list)
+    for layer in convs:
+        sharers[layer.weight].append(layer.input)
+    for chain in partition(counts, [*((*each.inputs, *each.outputs) for each in passages), *sharers.values()]):
+        # An Add of two ranks lines up their last axes, and not their channels.
+        if not lost.isdisjoint(chain) or len({ranks[name] for name in chain if name in ranks}) > 1:
+            counts |= dict.fromkeys(chain, 1)
+    return counts
+
+
+def _adds_up(passage: Passage, counts: dict[str, int]) -> bool:
+    inputs, outputs = ([counts[name] for name in names] for names in (passage.inputs, passage.outputs))
+    if passage.kind == "shuffle" or 0 in inputs + outputs:
+        return False
+    return sum(inputs) == sum(outputs) if passage.kind in ("concat", "split") else len({*inputs, *outputs}) == 1
+
+
+def _range_that_matters(value: ir.Value) -> Clamp | None:
+    reader = sole_reader(value)
+    if is_op(reader, "HardSwish"):
+        return Clamp(low=-3, high=math.inf)
+    if reader is not None and is_op(reader, "HardSigmoid"):
+        slope, offset = reader.attributes.get_float("alpha", 0.2), reader.attributes.get_float("beta", 0.5)
+        if slope > 0 and 0 <= offset <= 1:
+            return Clamp(low=-offset / slope, high=(1 - offset) / slope)
+    return None

@@ -1,0 +1,1 @@
+"""The stored records that the steps hand each other."""

@@ -1,0 +1,108 @@
+"""The fit: each variable's encoding, each weight in INT8, and what they add to the biases."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from calibrant.arrays import Floats
+from calibrant.quant.spec.encoding import Encoding, Encodings, get_encodings, put_encodings
+from calibrant.quant.spec.plan import Plan
+from calibrant.quant.spec.precision import Precision
+from calibrant.records import Ref
+from calibrant.store.documents import Document, get_table, put_table
+from calibrant.store.objects import Store
+
+
+class Fit(Document):
+    scales: Ref
+    """Parquet, one row for each observed variable: see `encoding.SCHEMA`."""
+    dynamic_scales: Ref
+    """The same, for the inputs of dense layers with a scale for each token."""
+    weights: Ref
+    """Parquet of `Rounded`."""
+    effects: Ref
+    """Parquet of `BiasCorrection`."""
+    integers: tuple[Ref, ...]
+    """The files that `weights` names."""
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """weight = integers * steps / factors, with a step for each output channel and a factor for each input channel."""
+
+    weight: str
+    variant: Precision
+    """What it was rounded for. For an integer kernel it has its input's factors, and cannot saturate."""
+    integers: Ref
+    """INT8, in the source's layout."""
+    steps: Floats
+    factors: Floats
+    """Empty if there are none."""
+
+
+@dataclass(frozen=True)
+class BiasCorrection:
+    """What rounding does to one dense or Conv layer."""
+
+    layer: str
+    variant: Precision
+    weight_bias: Floats
+    shift_bias: Floats
+    input_bias: Floats
+    """Each cancels the mean error that its cause leaves in the output."""
+    weight_noise: float
+    input_noise: float
+    """Predicted, as shares of the output's variance."""
+
+    def bias(self, precision: Precision) -> Floats:
+        return (
+            self.weight_bias
+            + (precision != "weights") * self.shift_bias
+            + (precision == self.variant) * self.input_bias
+        )
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A fit, read into memory."""
+
+    encodings: dict[int, Encoding]
+    dynamic: dict[int, Encoding]
+    weights: dict[tuple[str, Precision], Rounded]
+    effects: dict[tuple[str, Precision], BiasCorrection]
+
+    @classmethod
+    def get(cls, store: Store, ref: Ref) -> "Fitted":
+        fit = Fit.get(store, ref)
+        return cls(
+            get_encodings(store, fit.scales),
+            get_encodings(store, fit.dynamic_scales),
+            {(row["weight"], row["variant"]): Rounded(**row) for row in _rows(store, fit.weights)},
+            {(row["layer"], row["variant"]): BiasCorrection(**row) for row in _rows(store, fit.effects)},
+        )
+
+
+def put_fit(
+    store: Store, plan: Plan, encodings: Encodings, weights: list[Rounded], effects: list[BiasCorrection]
+) -> Ref:
+    return Fit(
+        scales=put_encodings(store, plan, encodings["static"]),
+        dynamic_scales=put_encodings(store, plan, encodings["dynamic"]),
+        weights=_put_rows(store, Rounded, weights),
+        effects=_put_rows(store, BiasCorrection, effects),
+        integers=tuple(dict.fromkeys(each.integers for each in weights)),
+    ).put(store)
+
+
+def _put_rows(store: Store, kind: type, rows: list[Any]) -> Ref:
+    return put_table(
+        store, pa.table({field.name: [getattr(row, field.name) for row in rows] for field in fields(kind)})
+    )
+
+
+def _rows(store: Store, ref: Ref) -> Iterable[dict[str, Any]]:
+    for row in get_table(store, ref).to_pylist():
+        yield {name: np.array(cell, np.float32) if isinstance(cell, list) else cell for name, cell in row.items()}

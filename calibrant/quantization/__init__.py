@@ -1,1 +1,0 @@
-"""From statistics to an INT8 graph: plan, fit and emit."""

@@ -1,0 +1,99 @@
+"""The float graph with a switch on each source of error, so that one session can measure them all."""
+
+from collections.abc import Collection
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant.arrays import Array
+from calibrant.graph.constants import constant_of
+from calibrant.graph.edit import Editor
+from calibrant.graph.scopes import values_by_name, walk
+from calibrant.quant.emit.conversions import denormalize, grid_of, normalize
+from calibrant.quant.emit.cursor import Cursor, reroute
+from calibrant.quant.emit.layers import set_bias
+from calibrant.quant.emit.weights import restore
+from calibrant.quant.plan.layers import bias_of
+from calibrant.quant.spec.encoding import Encoding
+from calibrant.quant.spec.fit import Fitted, Rounded
+from calibrant.quant.spec.plan import Layer, Plan, Variable
+from calibrant.records import Ref
+from calibrant.runtime.ort import open_graph, session_options
+from calibrant.runtime.protocol import Session, session_run
+from calibrant.runtime.workers import THREADS_EACH
+from calibrant.store.graphs import get_graph
+from calibrant.store.objects import Store
+
+
+class SwitchedGraph:
+    """Weights and biases are inputs of the graph, and each variable passes through an If that may round it."""
+
+    def __init__(self, store: Store, graph: Ref, plan: Plan, fitted: Fitted) -> None:
+        model = get_graph(store, graph)
+        self._store, self._fitted, self._users, self._editor = store, fitted, plan.users(), Editor(model)
+        self._idle: dict[str, Array] = {}
+        self._switches = {index: self._add_input(np.array(False)) for index in fitted.encodings}
+        self._biases: dict[Layer, str] = {}
+        nodes = {node.name: node for node in walk(model.graph)}
+        for layer in plan.layers:
+            if layer.reads is not None and layer.has_bias:
+                bias = self._add_input(bias_of(nodes[layer.node], layer.shape[layer.axis])[0])
+                self._biases[layer] = bias.name or ""
+                set_bias(self._editor, layer, nodes[layer.node], bias)
+        values = values_by_name(model)
+        # Conv variables come first, so a dense layer's input is looked up after they have been rerouted.
+        for index, encoding in fitted.encodings.items():
+            variable, readers = plan.variables[index], [nodes[each.node] for each in plan.layers if each.reads == index]
+            value = values[variable.value] if variable.axis == 1 else readers[0].inputs[0]
+            assert value is not None
+            gate = partial(self._gate, value, variable, encoding, self._switches[index])
+            gated = reroute(value, gate) if variable.axis == 1 else gate()
+            for reader in readers:
+                reader.replace_input_with(0, gated)
+        for name in self._users:
+            self._lift(values[name])
+        options = session_options(THREADS_EACH)
+        options.enable_mem_pattern = False
+        self._run = session_run(open_graph(store, model, options))
+
+    def rounding(self, variables: Collection[int], weights: Collection[Rounded]) -> Session:
+        """The model with these variables and weights rounded, and its biases corrected for that."""
+        switches = [self._switches[index] for index in variables]
+        settings = self._idle | {switch.name or "": np.array(True) for switch in switches}
+        settings |= {each.weight: restore(self._store, self._users[each.weight][0], each) for each in weights}
+        variants, effects = {each.weight: each.variant for each in weights}, self._fitted.effects
+        for layer, bias in self._biases.items():
+            if layer.weight in variants and (effect := effects.get((layer.name, variants[layer.weight]))):
+                settings[bias] = settings[bias] + effect.weight_bias
+            if layer.reads in variables and (effect := effects.get((layer.name, "static"))):
+                settings[bias] = settings[bias] + effect.input_bias
+        return lambda feeds: self._run(feeds | settings)
+
+    def _add_input(self, idle: Array) -> ir.Value:
+        value = ir.val(self._editor.namer.fresh("setting"), ir.DataType.from_numpy(idle.dtype), idle.shape)
+        self._editor.model.graph.inputs.append(value)
+        self._idle[value.name or ""] = idle
+        return value
+
+    def _lift(self, weight: ir.Value) -> None:
+        assert weight.graph is not None and weight.name
+        self._idle[weight.name] = np.asarray(constant_of(weight))
+        weight.type, weight.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape(self._idle[weight.name].shape)
+        del weight.graph.initializers[weight.name]
+        weight.const_value = None
+        self._editor.model.graph.inputs.append(weight)
+
+    def _gate(self, value: ir.Value, variable: Variable, encoding: Encoding, switch: ir.Value) -> ir.Value:
+        branches = {}
+        for name in ("then_branch", "else_branch"):
+            body = branches[name] = ir.Graph([], [], nodes=[], name=self._editor.namer.fresh(name))
+            end = self._editor.add_node("Identity", [value], graph=body)
+            end.outputs[0].type = ir.TensorType(ir.DataType.FLOAT)
+            body.outputs.append(end.outputs[0])
+        end = branches["then_branch"][0]
+        write = Cursor(self._editor, "rounded", before=end)
+        normalized, grid = normalize(write, value, variable, encoding), grid_of(encoding)
+        rounded = write("DequantizeLinear", write("QuantizeLinear", normalized, *grid), *grid)
+        end.replace_input_with(0, denormalize(write, rounded, variable, encoding))
+        return Cursor.following(self._editor, value)("If", switch, **branches)

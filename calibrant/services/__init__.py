@@ -1,1 +1,0 @@
-"""The Prefect and MLflow servers that Calibrant starts, and how runs find them."""

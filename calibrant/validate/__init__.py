@@ -1,1 +1,0 @@
-"""The gate: fidelity, task metric, coverage and speed against the source model."""

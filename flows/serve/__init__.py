@@ -1,0 +1,1 @@
+"""Schedules: `calibrant serve` and `calibrant trigger`."""

@@ -1,0 +1,63 @@
+"""Keeps the Prefect server's records true when processes are killed or runs fall behind."""
+
+from datetime import UTC, datetime
+from uuid import UUID
+
+from prefect.client.orchestration import PrefectClient
+from prefect.client.schemas.actions import GlobalConcurrencyLimitUpdate
+from prefect.client.schemas.filters import FlowFilter, FlowRunFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.sorting import FlowRunSort
+from prefect.states import Crashed
+
+from calibrant.flows.serve.timetable import COMMAND_FLOW, GC_FLOW, JOB_FLOW
+from calibrant.store.claims import ClaimingStore
+
+STARTED = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
+
+
+async def recover(client: PrefectClient, served: list[UUID]) -> None:
+    """After a `serve` that was killed, its runs seem to go on and to hold their slots, and its schedules are live."""
+    for run in await _runs(client, [JOB_FLOW, GC_FLOW], {"state": STARTED}):
+        if run.work_pool_id is None:
+            await _crash(client, run)
+    for deployment in await client.read_deployments(flow_filter=_flows([JOB_FLOW, GC_FLOW])):
+        if deployment.id in served and (limit := deployment.global_concurrency_limit):
+            await client.update_global_concurrency_limit(limit.name, GlobalConcurrencyLimitUpdate(active_slots=0))
+        elif deployment.work_pool_name is None and not deployment.paused:
+            await client.pause_deployment(deployment.id)
+
+
+async def close_killed_commands(client: PrefectClient, store: ClaimingStore) -> None:
+    """A run holds its lease from before its flow starts, so one that is older than every lease is dead."""
+    oldest = datetime.fromtimestamp(store.busy_since() - 1, UTC)
+    for run in await _runs(client, [COMMAND_FLOW], {"state": STARTED, "expected_start_time": {"before_": oldest}}):
+        await _crash(client, run)
+
+
+async def drop_backlog(client: PrefectClient, deployments: list[UUID]) -> None:
+    """Of the scheduled runs that a long run or a pause has made late, one is enough: all would read the same data."""
+    for deployment in deployments:
+        overdue = {
+            "deployment_id": {"any_": [deployment]},
+            "state": {"type": {"any_": ["SCHEDULED"]}},
+            "expected_start_time": {"before_": datetime.now(UTC)},
+        }
+        for run in [run for run in await _runs(client, [JOB_FLOW, GC_FLOW], overdue) if run.auto_scheduled][1:]:
+            await client.delete_flow_run(run.id)
+
+
+async def _runs(client: PrefectClient, flows: list[str], conditions: dict[str, object]) -> list[FlowRun]:
+    return await client.read_flow_runs(
+        flow_filter=_flows(flows),
+        flow_run_filter=FlowRunFilter.model_validate(conditions),
+        sort=FlowRunSort.EXPECTED_START_TIME_ASC,
+    )
+
+
+def _flows(names: list[str]) -> FlowFilter:
+    return FlowFilter.model_validate({"name": {"any_": names}})
+
+
+async def _crash(client: PrefectClient, run: FlowRun) -> None:
+    await client.set_flow_run_state(run.id, Crashed(message="Its process was killed."), force=True)

@@ -1,0 +1,80 @@
+"""The steps that one result has come through."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from prefect import State
+
+from calibrant.records import Ref
+from calibrant.results import StepUse
+from calibrant.store.objects import REF_PATTERN
+from calibrant.store.steps import StepRecord
+from calibrant.tasks.run import Run
+
+
+@dataclass(frozen=True)
+class Lineage:
+    run: Run
+    label: str = ""
+    """Tells this lineage's task runs from those of the job's other models and targets."""
+    done: list[tuple[StepUse, State[Any] | None]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What reading the inputs showed."""
+    read: set[int] = field(default_factory=set)
+
+    @property
+    def steps(self) -> tuple[StepUse, ...]:
+        return tuple(use for use, _ in self.done)
+
+    @property
+    def artifacts(self) -> dict[str, Ref]:
+        return {use.name: use.artifact for use in self.steps}
+
+    def branch(self, label: str) -> Self:
+        """A lineage that shares the steps so far, and goes on by itself."""
+        return replace(
+            self, label=", ".join(filter(None, [self.label, label])), done=list(self.done), read=set(self.read)
+        )
+
+    def task_run_name(self, name: str) -> str:
+        return f"{name} ({self.label})" if self.label else name
+
+    def add(self, name: str, record: StepRecord, state: State[Any] | None) -> Ref:
+        reused = record.maker != self.run.id
+        use = StepUse(
+            name=name,
+            key=record.key,
+            artifact=record.artifact,
+            path=self.run.store.path(record.artifact),
+            seconds=0 if reused else round(record.seconds, 3),
+            reused=reused,
+        )
+        self.done.append((use, state))
+        return use.artifact
+
+    def upstream(self, arguments: object) -> list[State[Any]]:
+        """The task runs that made the artifacts among the arguments: the DAG's edges."""
+        states = {id(state): state for ref in _refs_in(arguments) if (state := self._maker_of(ref))}
+        self.read.update(states)
+        return list(states.values())
+
+    def loose_ends(self) -> list[State[Any]]:
+        """The task runs whose results no later step has read."""
+        return [state for _, state in self.done if state and id(state) not in self.read]
+
+    def _maker_of(self, ref: str) -> State[Any] | None:
+        # By identity, since a pass with nothing to do returns a reference equal to the one it was given.
+        for use, state in self.done:
+            if use.artifact is ref:
+                return state
+        documents = (entry for entry in self.done if entry[0].artifact.endswith(".json"))
+        return next((state for use, state in documents if ref in self.run.store.members(use.artifact)), None)
+
+
+def _refs_in(value: object) -> Iterator[str]:
+    if isinstance(value, str) and REF_PATTERN.fullmatch(value.encode(errors="replace")):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _refs_in(item)

@@ -1,0 +1,92 @@
+"""Keeps an MLflow run open for each of a model's targets, and ends it with how the target fared."""
+
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import TracebackType
+from typing import Any, Self
+
+from prefect import State
+from prefect.runtime import flow_run
+
+from calibrant import progress
+from calibrant.errors import CalibrantError, TrackingError, explain, redact
+from calibrant.results import Outcome
+from calibrant.store.runs import RunRecord, save_run
+from calibrant.tasks.lineage import Lineage
+from calibrant.tasks.publishing import judged_outcome
+from calibrant.tasks.step import as_task
+from calibrant.tracking.contents import gather
+
+
+class TrackedRuns:
+    def __init__(self, shared: Lineage, model: str) -> None:
+        self._run, self._model, self._created = shared.run, model, datetime.now(UTC)
+        self._lineages = dict.fromkeys(self._run.job.target, shared)
+        self._opened: dict[str, Future[Any]] = {}
+
+    def __enter__(self) -> Self:
+        self._opened = {target: self._open(target) for target in self._lineages}
+        return self
+
+    def lineage_for(self, target: str) -> Lineage:
+        self._lineages[target] = self._lineages[target].branch(target if len(self._lineages) > 1 else "")
+        return self._lineages[target]
+
+    def publish(self, target: str) -> State[None]:
+        """Logs a judged model, passed or failed."""
+        lineage = self._lineages[target]
+        progress.announce(lineage.task_run_name("publish"))
+
+        def publish() -> None:
+            """Logs the settings, metrics, graphs and the model to MLflow."""
+            self._close(judged_outcome(lineage, self._model, target))
+
+        state: State[None] = as_task(publish, "publish", lineage)(wait_for=lineage.loose_ends(), return_state=True)
+        state.result()
+        self._run.published.append(state)
+        return state
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        for target, lineage in self._lineages.items():
+            if error and (self._model, target) not in self._run.outcomes:
+                outcome = self._run.outcomes[self._model, target] = Outcome(
+                    status="error",
+                    error=explain(error),
+                    model=redact(self._model),
+                    target=target,
+                    tracking_uri=self._run.tracker.uri,
+                    steps=lineage.steps,
+                )
+                # The first error is the one to tell, and a server that is down is not waited for twice.
+                with suppress(CalibrantError, OSError):
+                    self._opened[target].result()
+                    self._close(outcome)
+
+    def _open(self, target: str) -> Future[Any]:
+        job = self._run.job
+        apart = [name for name, among in ((job.title_of(self._model), job.model), (target, job.target)) if among[1:]]
+        return self._run.tracker.send(
+            "calibrant.tracking.runs:open_run",
+            name=" ".join([job.name, *apart]),
+            settings=job.model_copy(update={"model": (self._model,), "target": (target,)}),
+            tags={"prefect.flow_run_id": flow_run.id, "prefect.flow_run_url": flow_run.ui_url},
+            started=self._created.timestamp(),
+        )
+
+    def _close(self, outcome: Outcome) -> None:
+        run, target = self._run, outcome.target
+        # An outage when the run began may be over by now.
+        if isinstance(self._opened[target].exception(), TrackingError):
+            self._opened[target] = self._open(target)
+        outcome = outcome.model_copy(update=self._opened[target].result())
+        facts = {"model": outcome.model, "target": target, "status": outcome.status, "steps": outcome.steps}
+        record = {"id": outcome.mlflow_run_id, "job": run.job.name, "created": self._created, **facts}
+        save_run(run.store, RunRecord.model_validate(record))
+        with TemporaryDirectory(dir=run.store.scratch) as folder:
+            model_uri = run.tracker.call(
+                "calibrant.tracking.runs:close_run", **gather(run.store, outcome, Path(folder))
+            )
+        run.outcomes[self._model, target] = outcome.model_copy(update={"model_uri": model_uri})
