@@ -7,7 +7,7 @@ from json import dumps
 from calibrant.gate.accuracy import Accuracy
 from calibrant.gate.coverage import Coverage
 from calibrant.gate.depth import Depth
-from calibrant.quant.spec.precision import INTEGER_PRECISIONS
+from calibrant.quant.spec.precision import WEIGHTS
 
 LAYERS_NAMED = 5
 # A layer with a smaller share than this of the worst one's noise is not worth its float weights.
@@ -17,10 +17,10 @@ INACCURATE = frozenset({"kl", "sqnr", "worst_rows", "agreement", "finite", "shap
 
 def layers_at_fault(coverage: Coverage, depth: Depth) -> tuple[str, ...]:
     """The quantized layers that the outputs feel most, by names that `layers.exclude` accepts."""
-    quantized = [layer for layer in coverage.layers if layer.precision != "float"]
-    has_integers = any(layer.precision in INTEGER_PRECISIONS for layer in quantized)
+    quantized = [layer for layer in coverage.layers if layer.precision.is_quantized]
+    has_integers = any(layer.precision.is_integer for layer in quantized)
     # A sensitivity is that of a layer's lowest precision, so it overstates one that the search has already raised.
-    lowest = (layer for layer in quantized if not (has_integers and layer.precision == "weights" and layer.multiplies))
+    lowest = (layer for layer in quantized if not (has_integers and layer.precision == WEIGHTS and layer.multiplies))
     blame = {layer.name: layer.sensitivity for layer in lowest if layer.sensitivity} or _added_noise(depth)
     ranked = sorted((layer for layer in quantized if layer.name in blame), key=lambda layer: -blame[layer.name])
     worst = [layer for layer in ranked if blame[layer.name] >= LEAST_BLAME * blame[ranked[0].name]]
@@ -38,7 +38,7 @@ def advise(failed: set[str], at_fault: Sequence[str], accuracy: Accuracy, covera
     if at_fault:
         setting = shlex.quote(f"layers.exclude={dumps(list(at_fault), ensure_ascii=False)}")
         yield f"Keep the layers that add the most error in float, beside any that you exclude already: --set {setting}"
-    if failed & INACCURATE and any(layer.precision in INTEGER_PRECISIONS for layer in coverage.layers):
+    if failed & INACCURATE and any(layer.precision.is_integer for layer in coverage.layers):
         yield "Calibrate on more rows that are like the gate's, or keep the compute in float with --precision weights."
     if failed & {"worst_rows", "finite"}:
         yield "Look at the rows that changed most: inputs unlike the calibration data get clipped."
@@ -51,7 +51,7 @@ def advise(failed: set[str], at_fault: Sequence[str], accuracy: Accuracy, covera
             "gate.outputs.kinds and judge the model by its other outputs and a --metric of your own."
         )
     if "int8_share" in failed:
-        kept = [layer for layer in coverage.layers if layer.precision == "float"]
+        kept = [layer for layer in coverage.layers if not layer.precision.is_quantized]
         for layer in sorted(kept, key=lambda layer: -layer.weights)[:3]:
             yield f"{layer.name} keeps {layer.weights:,} weights in float: {layer.reason.rstrip('.')}."
         yield "To accept a model with more float weights, lower gate.min_int8_share."

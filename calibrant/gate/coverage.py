@@ -5,7 +5,7 @@ import math
 from calibrant.quant.calibrate.statistics import Statistics
 from calibrant.quant.spec.choice import Choice
 from calibrant.quant.spec.plan import Plan
-from calibrant.quant.spec.precision import INTEGER_PRECISIONS, Precision
+from calibrant.quant.spec.precision import Precision
 from calibrant.quant.spec.tags import tagged_names
 from calibrant.records import Record, Ref
 from calibrant.runtime.kernels import integer_kernels
@@ -38,7 +38,7 @@ class Coverage(Document):
 
 def measure_coverage(store: Store, *, emitted: Ref, plan: Ref, choice: Ref, statistics: Ref, target: Target) -> Ref:
     planned, chosen, seen = Plan.get(store, plan), Choice.get(store, choice), Statistics.get(store, statistics)
-    meant = [name for name, precision in chosen.precisions.items() if precision in INTEGER_PRECISIONS]
+    meant = [name for name, precision in chosen.precisions.items() if precision.is_integer]
     integer = _integer_layers(store, emitted, target) if meant else set()
     notes = [*chosen.notes, *filter(None, [target.note])]
     if missed := [name for name in meant if name not in integer]:

@@ -73,7 +73,7 @@ def _twins(model: ir.Model, plan: Plan, encodings: dict[int, Encoding]) -> Itera
         elif layer.node in integers and layer.writes is not None:
             # Inside an integer chain there is no float result, only the kernel's integers.
             encoding = encodings[layer.writes]
-            yield layer, Twin(integers[layer.node], encoding.steps, encoding.limits[0])
+            yield layer, Twin(integers[layer.node], encoding.channel_scales, encoding.limits[0])
 
 
 def _noise(expected: Iterable[Array], actual: Iterable[Array], batch: Batch) -> float | None:

@@ -23,6 +23,6 @@ def measure_drift(store: Store, *, plan: Ref, statistics: Ref, fit: Ref) -> Ref:
             values, (low, high) = read_sample(store, seen[index]).values, encoding.limits
             if matters := variables[index].matters:
                 values = np.clip(values, matters.low, matters.high)
-            clipped = (values < low - encoding.steps / 2) | (values > high + encoding.steps / 2)
+            clipped = (values < low - encoding.channel_scales / 2) | (values > high + encoding.channel_scales / 2)
             rows.append({"variable": variables[index].value, "clipped_share": clipped.mean()})
     return put_table(store, pa.Table.from_pylist(rows, SCHEMA))

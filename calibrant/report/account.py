@@ -16,7 +16,6 @@ from calibrant.gate.verdict import Verdict
 from calibrant.quant.calibrate.statistics import Statistics, get_ranges
 from calibrant.quant.spec.choice import Choice
 from calibrant.quant.spec.fit import Fit
-from calibrant.quant.spec.precision import INTEGER_PRECISIONS
 from calibrant.records import Record, Ref
 from calibrant.report.operators import count_changes, count_operators
 from calibrant.results import StepUse
@@ -33,7 +32,7 @@ class LayerRow(LayerResult):
 
     @property
     def why(self) -> str:
-        is_missed = self.precision in INTEGER_PRECISIONS and not self.integer_kernel
+        is_missed = self.precision.is_integer and not self.integer_kernel
         return "; ".join(filter(None, [self.reason, "the runtime computes it in float" * is_missed]))
 
 

@@ -11,17 +11,11 @@ from calibrant.gate.depth import Depth
 from calibrant.gate.speed import Timing
 from calibrant.graph.memory.buffers import MemoryPlan
 from calibrant.quant.spec.plan import Plan
+from calibrant.quant.spec.precision import Precision
 from calibrant.report import charts, drawing, figures, units
 from calibrant.report.account import Account
 from calibrant.results import Outcome
 from calibrant.store.objects import Store
-
-PRECISIONS = {
-    "static": "INT8 weights and inputs, with scales from calibration",
-    "dynamic": "INT8 weights and inputs, with the inputs' scales found at run time",
-    "weights": "INT8 weights, float compute",
-    "float": "not quantized",
-}
 
 
 def render_report(store: Store, outcome: Outcome) -> str:
@@ -42,7 +36,7 @@ def render_page(run: Account) -> str:
         timing=run.document(Timing, "speed"),
         depth=run.document(Depth, "depth"),
         memory=[run.document(MemoryPlan, f"plan-memory-{kind}") for kind in ("fp32", "int8")],
-        precisions=PRECISIONS,
+        precisions={each: each.meaning for each in Precision},
         layer_counts=Counter(choice.precisions.values()),
         depth_chart=figures.depth_chart(run.layers),
         sensitivity_chart=figures.sensitivity_chart(run.layers),

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
 
 from calibrant.data.dataset import Dataset
 from calibrant.quant.calibrate.statistics import Statistics, get_ranges
@@ -11,7 +10,7 @@ from calibrant.quant.plan.region import Region, integer_region
 from calibrant.quant.spec.encoding import Encoding
 from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.plan import Plan
-from calibrant.quant.spec.precision import INTEGER_PRECISIONS, Precision
+from calibrant.quant.spec.precision import STATIC, WEIGHTS, Precisions
 from calibrant.records import Ref
 from calibrant.search.ladder import top_precisions
 from calibrant.search.profiling import profile_layers
@@ -37,10 +36,8 @@ class Costs(Document):
     """To take it to 8 bits with a scale for each token, and to apply those to its readers' results."""
     rest: float
 
-    def total(self, precisions: Mapping[str, Precision], region: Region, dynamic: set[int]) -> float:
-        layers = sum(
-            (self.integers if precisions[name] in INTEGER_PRECISIONS else self.floats)[name] for name in self.floats
-        )
+    def total(self, precisions: Precisions, region: Region, dynamic: set[int]) -> float:
+        layers = sum((self.integers if precisions[name].is_integer else self.floats)[name] for name in self.floats)
         converted = (*region.entries, *region.exits)
         converting = sum(self.conversions.get(index, 0) for index in converted)
         return self.rest + layers + converting + sum(self.dynamic.get(index, 0) for index in dynamic)
@@ -69,14 +66,14 @@ def measure_costs(
 ) -> Ref:
     """`machine` is here for the step's key."""
     planned, seen, fitted = Plan.get(store, plan), Statistics.get(store, statistics), Fitted.get(store, fit)
-    static = top_precisions(planned, fitted, "static")
-    kernels = [layer for layer in planned.layers if static[layer.name] == "static"]
+    static = top_precisions(planned, fitted, STATIC)
+    kernels = [layer for layer in planned.layers if static[layer.name] == STATIC]
     if target.spelling != "operators" or not kernels:
         return counted_costs(planned, seen).put(store)
     feeds = Dataset(store, rows).typical_batch(batch_size).feeds
     slow, fast = (
         profile_layers(store, quantized_graph(store, graph, planned, fitted, precisions, target), feeds, threads)
-        for precisions in (top_precisions(planned, fitted, "weights"), static)
+        for precisions in (top_precisions(planned, fitted, WEIGHTS), static)
     )
     # Layers that do the same work get the best time among them, which takes out most of the noise.
     twins = defaultdict(list)

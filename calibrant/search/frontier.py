@@ -9,12 +9,10 @@ from calibrant.quant.emit.weights import variant_for
 from calibrant.quant.plan.region import integer_region
 from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.plan import Plan
-from calibrant.quant.spec.precision import INTEGER_PRECISIONS, Precision
+from calibrant.quant.spec.precision import DYNAMIC, FLOAT, WEIGHTS, Precision, Precisions
 from calibrant.search.costs import Costs
 from calibrant.search.sensitivity import Sensitivity
 from calibrant.targets.table import Target
-
-Precisions = dict[str, Precision]
 
 # Moves are ranked afresh this often, as neighbours in an integer chain change each other's worth.
 MOST_RANKINGS = 24
@@ -44,7 +42,7 @@ class Predictor:
 
     def point(self, precisions: Precisions) -> Point:
         region = integer_region(self._plan, precisions, self._fitted.encodings, chains=self._target.integer_chains)
-        dynamic = {layer.source for layer in self._plan.layers if precisions[layer.name] == "dynamic"}
+        dynamic = {layer.source for layer in self._plan.layers if precisions[layer.name] == DYNAMIC}
         felt = self._sensitivity
         noise = sum(felt.static[index] for index in region.rounded)
         noise += sum(felt.dynamic[index] for index in dynamic)
@@ -56,7 +54,7 @@ class Predictor:
         noises = {}
         for weight, users in self._users.items():
             for layer in users:
-                ends = (layer.reads, layer.writes) if top[layer.name] in INTEGER_PRECISIONS else ()
+                ends = (layer.reads, layer.writes) if top[layer.name].is_integer else ()
                 noises[layer.name] = self._weight_noise(weight, top) + sum(
                     self._sensitivity.static.get(index, 0) for index in ends if index is not None
                 )
@@ -77,9 +75,9 @@ class Predictor:
             moves = sorted(moves, key=lambda move: -_worth(point, self.point(point.precisions | move)))
             for move in moves[:at_once]:
                 after = self.point(point.precisions | move)
-                still_open = all(point.precisions[name] in INTEGER_PRECISIONS for name in move)
+                still_open = all(point.precisions[name].is_integer for name in move)
                 helps = lower in move.values() or after.noise < point.noise
-                if still_open and helps and (lower != "float" or self._room(after) >= 0):
+                if still_open and helps and (lower.is_quantized or self._room(after) >= 0):
                     point = after
                     yield point
             moves = moves[at_once:]
@@ -91,16 +89,14 @@ class Predictor:
         """
         room = min(self._room(point), 1 if spare is None else spare) * self._all_weights
         idle = (
-            name
-            for name, users in self._users.items()
-            if all(point.precisions[each.name] == "weights" for each in users)
+            name for name, users in self._users.items() if all(point.precisions[each.name] == WEIGHTS for each in users)
         )
         noises = {name: self._weight_noise(name, point.precisions) for name in idle}
         for name in sorted(noises, key=lambda name: -noises[name] / self._sizes[name]):
             size = self._sizes[name]
             if size <= room and (spare is None or noises[name] / size > point.noise / self._all_weights):
                 room -= size
-                floats: Precisions = {layer.name: "float" for layer in self._users[name]}
+                floats: Precisions = {layer.name: FLOAT for layer in self._users[name]}
                 point = Point(point.precisions | floats, point.noise - noises[name], point.time)
                 yield point
 
@@ -110,7 +106,7 @@ class Predictor:
 
     def _weight_noise(self, name: str, precisions: Precisions) -> float:
         users = self._users[name]
-        if all(precisions[layer.name] == "float" for layer in users):
+        if all(not precisions[layer.name].is_quantized for layer in users):
             return 0
         return self._sensitivity.weights[name][variant_for(self._fitted, users, precisions)]
 
@@ -118,10 +114,10 @@ class Predictor:
         """Dense layers that read one variable move together: its error stays until the last of them has left."""
         units = defaultdict(list)
         for layer in self._plan.layers:
-            if top[layer.name] in INTEGER_PRECISIONS:
+            if top[layer.name].is_integer:
                 units[layer.name if layer.kind == "conv" else layer.reads].append(layer.name)
         moves: list[Precisions] = [dict.fromkeys(names, lower) for names in units.values()]
-        if lower == "weights":
+        if lower == WEIGHTS:
             # A shared weight is stored for one precision alone.
             shared = {
                 layer.reads
@@ -130,7 +126,7 @@ class Predictor:
                 if sum(each.reads is not None for each in users) > 1
             }
             moves += [
-                dict.fromkeys(units[index], "dynamic") for index in self._sensitivity.dynamic if index not in shared
+                dict.fromkeys(units[index], DYNAMIC) for index in self._sensitivity.dynamic if index not in shared
             ]
         return moves
 

@@ -2,12 +2,12 @@
 
 from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.plan import Layer, Plan
-from calibrant.quant.spec.precision import Precision
+from calibrant.quant.spec.precision import DYNAMIC, FLOAT, WEIGHTS, Precision, Precisions
 
 
-def top_precisions(plan: Plan, fitted: Fitted, wanted: Precision) -> dict[str, Precision]:
+def top_precisions(plan: Plan, fitted: Fitted, wanted: Precision) -> Precisions:
     return {
-        layer.name: "float" if layer.excluded else "weights" if obstacle(layer, fitted, wanted) else wanted
+        layer.name: FLOAT if layer.excluded else WEIGHTS if obstacle(layer, fitted, wanted) else wanted
         for layer in plan.layers
     }
 
@@ -16,13 +16,13 @@ def obstacle(layer: Layer, fitted: Fitted, wanted: Precision) -> str:
     """Why the layer cannot take that precision, or nothing."""
     if layer.excluded:
         return "excluded by the job"
-    if wanted == "weights":
+    if wanted == WEIGHTS:
         return ""
     if layer.limit:
         return layer.limit
-    if wanted == "dynamic" and layer.kind == "conv":
+    if wanted == DYNAMIC and layer.kind == "conv":
         return "a Conv with dynamic scales is slower than one in float"
-    if (layer.name, wanted) not in fitted.effects:
+    if (layer.name, wanted) not in fitted.corrections:
         return UNREACHED
     return ""
 

@@ -12,7 +12,7 @@ from calibrant.progress import track
 from calibrant.quant.calibrate.statistics import Statistics
 from calibrant.quant.spec.fit import Fitted, Rounded
 from calibrant.quant.spec.plan import Layer, Plan
-from calibrant.quant.spec.precision import LADDER, Precision
+from calibrant.quant.spec.precision import DYNAMIC, STATIC, Precision
 from calibrant.records import Ref
 from calibrant.runtime.workers import in_parallel
 from calibrant.search.switched_graph import SwitchedGraph
@@ -50,11 +50,11 @@ def measure_sensitivity(
     affordable = BUDGET * seen.rows / (sum(seen.multiplies.values()) * len(sources) + 1)
     rows = round(min(max(affordable, FEWEST_ROWS), MOST_ROWS))
     reference = _for_few_rows(store, reference, rows, gate)
-    gated = SwitchedGraph(store, graph, planned, fitted)
+    switched = SwitchedGraph(store, graph, planned, fitted)
 
     def measure(source: _Source) -> tuple[list[Rounded], float]:
         tried = [_first_variant(fitted, users[0].weight) for users in source.weights]
-        run = gated.rounding([] if source.variable is None else [source.variable], tried)
+        run = switched.rounding([] if source.variable is None else [source.variable], tried)
         return tried, measure_fidelity(store, reference, run, gate, limit=rows).noise
 
     static, dynamic, weights = {}, {}, {}
@@ -63,14 +63,14 @@ def measure_sensitivity(
     for source, (tried, measured) in zip(sources, results, strict=True):
         # The fit's own estimates tell the causes apart.
         predicted = [_predicted(fitted, users) for users in source.weights]
-        of_input = _predicted_input(fitted, source, "static")
+        of_input = _predicted_input(fitted, source, STATIC)
         ratio = measured / (of_input + sum(each[used.variant] for each, used in zip(predicted, tried, strict=True)))
         for used, each in zip(tried, predicted, strict=True):
             weights[used.weight] = {variant: ratio * share for variant, share in each.items()}
         if source.variable is not None:
             static[source.variable] = ratio * of_input
         if source.variable in fitted.dynamic:
-            dynamic[source.variable] = ratio * _predicted_input(fitted, source, "dynamic")
+            dynamic[source.variable] = ratio * _predicted_input(fitted, source, DYNAMIC)
     return Sensitivity(rows=rows, static=static, dynamic=dynamic, weights=weights).put(store)
 
 
@@ -86,14 +86,14 @@ def _sources(plan: Plan, fitted: Fitted) -> list[_Source]:
 
 
 def _first_variant(fitted: Fitted, weight: str) -> Rounded:
-    return next(fitted.weights[weight, variant] for variant in LADDER if (weight, variant) in fitted.weights)
+    return next(fitted.weights[weight, variant] for variant in Precision if (weight, variant) in fitted.weights)
 
 
 def _predicted(fitted: Fitted, users: list[Layer]) -> dict[Precision, float]:
     return {
-        variant: sum(each.weight_noise for layer in users if (each := fitted.effects.get((layer.name, variant))))
+        variant: sum(each.weight_noise for layer in users if (each := fitted.corrections.get((layer.name, variant))))
         + 1e-12
-        for variant in LADDER
+        for variant in Precision
         if (users[0].weight, variant) in fitted.weights
     }
 
@@ -101,8 +101,8 @@ def _predicted(fitted: Fitted, users: list[Layer]) -> dict[Precision, float]:
 def _predicted_input(fitted: Fitted, source: _Source, precision: Precision) -> float:
     if source.variable is None:
         return 0
-    effects = (fitted.effects.get((users[0].name, precision)) for users in source.weights)
-    return sum(effect.input_noise for effect in effects if effect) + 1e-12
+    corrections = (fitted.corrections.get((users[0].name, precision)) for users in source.weights)
+    return sum(correction.input_noise for correction in corrections if correction) + 1e-12
 
 
 def _for_few_rows(store: Store, reference: Ref, rows: int, gate: GateOptions) -> Ref:

@@ -7,10 +7,10 @@ from calibrant.quant.emit.step import quantized_graph
 from calibrant.quant.spec.choice import Choice
 from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.plan import Plan
-from calibrant.quant.spec.precision import Precision
+from calibrant.quant.spec.precision import STATIC, WEIGHTS, Precision, Precisions
 from calibrant.records import Ref
 from calibrant.search.costs import Costs, counted_costs
-from calibrant.search.frontier import Precisions, Predictor
+from calibrant.search.frontier import Predictor
 from calibrant.search.ladder import UNREACHED, obstacle, top_precisions
 from calibrant.search.sensitivity import Sensitivity, measure_sensitivity
 from calibrant.search.strategy import closest_plan, fastest_plan
@@ -37,7 +37,7 @@ def choose_precisions(
 ) -> Ref:
     """With an explicit precision there are no costs, and sensitivity is measured only if that precision fails."""
     planned, fitted, seen = Plan.get(store, plan), Fitted.get(store, fit), Statistics.get(store, statistics)
-    wanted: Precision = "static" if precision == "auto" else precision
+    wanted = STATIC if precision == "auto" else Precision(precision)
     top = top_precisions(planned, fitted, wanted)
 
     def emit(precisions: Precisions) -> Ref:
@@ -61,7 +61,7 @@ def choose_precisions(
         decision = fastest_plan(top, predictor, trials, options, race=target.speed_gated, timed=prices.timed)
     else:
         decision = closest_plan(top, predictor, trials)
-    in_float = predictor.point(top_precisions(planned, fitted, "weights")).time
+    in_float = predictor.point(top_precisions(planned, fitted, WEIGHTS)).time
     return Choice(
         precisions=decision.precisions,
         reasons=obstacles | decision.reasons,

@@ -4,16 +4,16 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from calibrant.config.quantization import SearchOptions
-from calibrant.quant.spec.precision import INTEGER_PRECISIONS, Precision
-from calibrant.search.frontier import Point, Precisions, Predictor, undominated
+from calibrant.quant.spec.precision import DYNAMIC, FLOAT, STATIC, WEIGHTS, Precision, Precisions
+from calibrant.search.frontier import Point, Predictor, undominated
 from calibrant.search.trials import Trials
 
 NO_FASTER = "integer compute does not make the model faster here"
 FOR_THE_GATE = "the outputs are sensitive to it, and the gate demands a higher precision"
 CHEAP: dict[Precision, str] = {
-    "dynamic": "a scale for each token adds less error, at little cost in time",
-    "weights": "float compute adds less error, at little cost in time",
-    "float": "float weights add less error, at little cost in size",
+    DYNAMIC: "a scale for each token adds less error, at little cost in time",
+    WEIGHTS: "float compute adds less error, at little cost in time",
+    FLOAT: "float weights add less error, at little cost in size",
 }
 # Below these, a profile is too rough to tell that integers win, and the two plans are raced.
 TRUSTED_SPEEDUP, TRUSTED_SECONDS = 1.4, 0.01
@@ -31,7 +31,7 @@ class Selection:
 
 def closest_plan(top: Precisions, predictor: Predictor, trials: Trials) -> Selection:
     """As few layers in float as the gate allows."""
-    points = predictor.leaving_integers(top, "float")
+    points = predictor.leaving_integers(top, FLOAT)
     points += predictor.leaving_int8(points[-1])
     precisions = points[_first_accepted(points, trials)].precisions
     return Selection(precisions, {name: FOR_THE_GATE for name in top if precisions[name] != top[name]})
@@ -41,10 +41,8 @@ def fastest_plan(
     top: Precisions, predictor: Predictor, trials: Trials, options: SearchOptions, *, race: bool, timed: bool
 ) -> Selection:
     # The order ends in float compute throughout, even where that is predicted to be no more accurate.
-    floats: Precisions = {
-        name: "weights" if precision in INTEGER_PRECISIONS else precision for name, precision in top.items()
-    }
-    path = undominated([*predictor.leaving_integers(top, "weights"), predictor.point(floats)])
+    floats: Precisions = {name: WEIGHTS if precision.is_integer else precision for name, precision in top.items()}
+    path = undominated([*predictor.leaving_integers(top, WEIGHTS), predictor.point(floats)])
     points = [[each, *predictor.leaving_int8(each, spare=options.float_share)][-1] for each in path]
     in_float = len(points) - 1
     points += predictor.leaving_int8(points[-1])
@@ -71,13 +69,13 @@ def fastest_plan(
             precisions = whole
 
     def reason(name: str, precision: Precision) -> str:
-        if precision == "weights" == path[quickest].precisions[name]:
+        if precision == WEIGHTS == path[quickest].precisions[name]:
             return NO_FASTER
-        spared = precision == "float" == points[min(chosen, in_float)].precisions[name]
+        spared = precision == FLOAT == points[min(chosen, in_float)].precisions[name]
         return CHEAP[precision] if spared or precision == points[wished].precisions[name] else FOR_THE_GATE
 
     note = ""
-    if "static" in top.values() and set(precisions.values()).isdisjoint(INTEGER_PRECISIONS):
+    if STATIC in top.values() and not any(each.is_integer for each in precisions.values()):
         cause = "is no faster on this machine" if wished == in_float else "is not accurate enough to be faster"
         note = f"Integer compute {cause}: weights are INT8, and the model computes in float."
     return Selection(

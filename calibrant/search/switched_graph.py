@@ -18,6 +18,7 @@ from calibrant.quant.plan.layers import bias_of
 from calibrant.quant.spec.encoding import Encoding
 from calibrant.quant.spec.fit import Fitted, Rounded
 from calibrant.quant.spec.plan import Layer, Plan, Variable
+from calibrant.quant.spec.precision import STATIC
 from calibrant.records import Ref
 from calibrant.runtime.ort import open_graph, session_options
 from calibrant.runtime.protocol import Session, session_run
@@ -47,10 +48,10 @@ class SwitchedGraph:
             variable, readers = plan.variables[index], [nodes[each.node] for each in plan.layers if each.reads == index]
             value = values[variable.value] if variable.axis == 1 else readers[0].inputs[0]
             assert value is not None
-            gate = partial(self._gate, value, variable, encoding, self._switches[index])
-            gated = reroute(value, gate) if variable.axis == 1 else gate()
+            write_switch = partial(self._switched, value, variable, encoding, self._switches[index])
+            switched = reroute(value, write_switch) if variable.axis == 1 else write_switch()
             for reader in readers:
-                reader.replace_input_with(0, gated)
+                reader.replace_input_with(0, switched)
         for name in self._users:
             self._lift(values[name])
         options = session_options(THREADS_EACH)
@@ -62,12 +63,12 @@ class SwitchedGraph:
         switches = [self._switches[index] for index in variables]
         settings = self._idle | {switch.name or "": np.array(True) for switch in switches}
         settings |= {each.weight: restore(self._store, self._users[each.weight][0], each) for each in weights}
-        variants, effects = {each.weight: each.variant for each in weights}, self._fitted.effects
+        variants, corrections = {each.weight: each.variant for each in weights}, self._fitted.corrections
         for layer, bias in self._biases.items():
-            if layer.weight in variants and (effect := effects.get((layer.name, variants[layer.weight]))):
-                settings[bias] = settings[bias] + effect.weight_bias
-            if layer.reads in variables and (effect := effects.get((layer.name, "static"))):
-                settings[bias] = settings[bias] + effect.input_bias
+            if layer.weight in variants and (correction := corrections.get((layer.name, variants[layer.weight]))):
+                settings[bias] = settings[bias] + correction.weight_bias
+            if layer.reads in variables and (correction := corrections.get((layer.name, STATIC))):
+                settings[bias] = settings[bias] + correction.input_bias
         return lambda feeds: self._run(feeds | settings)
 
     def _add_input(self, idle: Array) -> ir.Value:
@@ -84,7 +85,7 @@ class SwitchedGraph:
         weight.const_value = None
         self._editor.model.graph.inputs.append(weight)
 
-    def _gate(self, value: ir.Value, variable: Variable, encoding: Encoding, switch: ir.Value) -> ir.Value:
+    def _switched(self, value: ir.Value, variable: Variable, encoding: Encoding, switch: ir.Value) -> ir.Value:
         branches = {}
         for name in ("then_branch", "else_branch"):
             body = branches[name] = ir.Graph([], [], nodes=[], name=self._editor.namer.fresh(name))

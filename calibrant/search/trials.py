@@ -11,11 +11,10 @@ from calibrant.evaluate.fidelity import measure_fidelity
 from calibrant.evaluate.reference import Reference
 from calibrant.progress import announce
 from calibrant.quant.spec.choice import Trial
-from calibrant.quant.spec.precision import Precision
+from calibrant.quant.spec.precision import Precision, Precisions
 from calibrant.records import Ref
 from calibrant.runtime.protocol import Session, open_model
 from calibrant.runtime.timing import compare_speed
-from calibrant.search.frontier import Precisions
 from calibrant.store.objects import Store
 from calibrant.targets.table import Target
 

@@ -14,7 +14,6 @@ from calibrant.data.stored import StoredRows, get_index
 from calibrant.graph.signature import signature_of
 from calibrant.modelio.export import write_model
 from calibrant.quant.spec.choice import Choice
-from calibrant.quant.spec.precision import INTEGER_PRECISIONS
 from calibrant.records import Ref
 from calibrant.report.page import render_report
 from calibrant.results import Outcome, StepUse
@@ -52,9 +51,7 @@ def _curves(choice: Choice) -> Iterator[tuple[str, float, int]]:
     """Metrics with a point for each of the search's trials, and for each layer in the order of `search.json`."""
     for number, trial in enumerate(choice.trials):
         figures = {"sqnr_db": trial.sqnr_db, "strain": trial.budget_share, "predicted_speedup": trial.predicted_speedup}
-        figures["integer_layers"] = sum(
-            count for precision, count in trial.layers.items() if precision in INTEGER_PRECISIONS
-        )
+        figures["integer_layers"] = sum(count for precision, count in trial.layers.items() if precision.is_integer)
         yield from ((f"trial_{name}", value, number) for name, value in figures.items() if value is not None)
     yield from (("layer_sensitivity", noise, number) for number, noise in enumerate(choice.sensitivity.values()))
 

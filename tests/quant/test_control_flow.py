@@ -87,7 +87,7 @@ def test_a_tensor_stays_in_8_bits_across_control_flow_under_one_scale(store, mid
     for link in engine.planned.links:
         if link.kind in ("branch", "carry"):
             sides = [engine.fitted.encodings[index] for index in (*link.inputs, *link.outputs)]
-            assert len({(each.zero_point, *each.steps) for each in sides}) == 1
+            assert len({(each.zero_point, *each.channel_scales) for each in sides}) == 1
     assert worst_sqnr(emitted) > 18
     for weight in "wuv":
         assert worst_sqnr(engine.emit(**{weight: "weights"})) > 18

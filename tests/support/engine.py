@@ -19,6 +19,7 @@ from calibrant.quant.plan.step import plan_layers
 from calibrant.quant.spec.choice import Choice
 from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.plan import Plan
+from calibrant.quant.spec.precision import Precision
 from calibrant.runtime.kernels import optimized_graph
 from calibrant.runtime.protocol import open_model
 from calibrant.search.ladder import top_precisions
@@ -93,7 +94,7 @@ class Engine:
 
     def emit(self, wanted="static", **by_weight):
         """Each layer at the wanted precision if it can take it, but for those of the named weights."""
-        top = top_precisions(self.planned, self.fitted, wanted)
+        top = top_precisions(self.planned, self.fitted, Precision(wanted))
         return self.emit_precisions(
             {each.name: by_weight.get(each.weight, top[each.name]) for each in self.planned.layers}
         )

@@ -70,7 +70,7 @@ def clamp_integers(
     """Applies what the range does not already imply of a Relu or Clip."""
     if clamp is not None:
         for op, bound, implied in (("Max", clamp.low, 0), ("Min", clamp.high, TOP)):
-            levels = np.clip(np.rint((bound - encoding.shifts) / encoding.steps) + encoding.zero_point, 0, TOP)
+            levels = np.clip(np.rint((bound - encoding.shifts) / encoding.channel_scales) + encoding.zero_point, 0, TOP)
             if (levels != implied).any():
                 integers = write(op, integers, by_channel(variable, levels.astype(np.uint8)))
     return integers

@@ -69,16 +69,16 @@ def float_operator(site: Site, weight: ir.Value) -> None:
 def integer_matmul(
     site: Site, weight: HeldWeight, integers: ir.Value, zero_point: Operand, scale: float | ir.Value, one: ir.Value
 ) -> None:
-    """MatMulInteger -> Cast -> Mul(1 x steps) -> Add, which ONNX Runtime runs as one kernel.
+    """MatMulInteger -> Cast -> Mul(1 x scales) -> Add, which ONNX Runtime runs as one kernel.
 
     A scale for each token is one more Mul, before the Add.
     """
     write = site.write
-    steps = weight.rounded.steps * site.gain * np.float32(site.node.attributes.get_float("alpha", 1.0))
+    scales = weight.rounded.scales * site.gain * np.float32(site.node.attributes.get_float("alpha", 1.0))
     values = [write("MatMulInteger", integers, site.turned(weight.integers), zero_point, np.int8(0))]
     values.append(write("Cast", values[-1], to=int(ir.DataType.FLOAT)))
     by_token = isinstance(scale, ir.Value)
-    values.append(write("Mul", values[-1], write("Mul", one, steps if by_token else steps * scale)))
+    values.append(write("Mul", values[-1], write("Mul", one, scales if by_token else scales * scale)))
     if by_token:
         values.append(write("Mul", values[-1], scale))
     if not by_token or site.bias.any():
@@ -90,9 +90,9 @@ def integer_matmul(
 
 def integer_conv(site: Site, weight: HeldWeight, source: tuple[Operand, ...], result: tuple[Operand, ...]) -> None:
     """Makes the Conv a QLinearConv. `source` is the input with its scale and zero point; `result` has the output's."""
-    steps = weight.rounded.steps * site.gain
-    bias = np.clip(np.rint(site.bias / (steps.astype(np.float64) * np.asarray(source[1]))), INT32.min, INT32.max)
-    operands = [*source, weight.integers, steps, np.int8(0), *result, bias.astype(np.int32)]
+    scales = weight.rounded.scales * site.gain
+    bias = np.clip(np.rint(site.bias / (scales.astype(np.float64) * np.asarray(source[1]))), INT32.min, INT32.max)
+    operands = [*source, weight.integers, scales, np.int8(0), *result, bias.astype(np.int32)]
     site.node.op_type = "QLinearConv"
     site.node.resize_inputs(len(operands))
     for index, operand in enumerate(operands):

@@ -1,7 +1,5 @@
 """The `emit` step: writes each layer at its precision, in the target's spelling."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import onnx_ir as ir
 
@@ -22,7 +20,7 @@ from calibrant.quant.spec.encoding import Encoding
 from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.matrices import along_outputs
 from calibrant.quant.spec.plan import Layer, Plan
-from calibrant.quant.spec.precision import INTEGER_PRECISIONS, Precision
+from calibrant.quant.spec.precision import DYNAMIC, STATIC, WEIGHTS, Precisions
 from calibrant.quant.spec.tags import note_rescaled, tag
 from calibrant.records import Ref
 from calibrant.store.graphs import get_graph, put_graph
@@ -41,7 +39,7 @@ def emit(store: Store, *, graph: Ref, plan: Ref, fit: Ref, choice: Ref, target: 
 
 
 def quantized_graph(
-    store: Store, graph: Ref, plan: Plan, fitted: Fitted, precisions: Mapping[str, Precision], target: Target
+    store: Store, graph: Ref, plan: Plan, fitted: Fitted, precisions: Precisions, target: Target
 ) -> ir.Model:
     model = get_graph(store, graph)
     _Emitter(store, model, plan, fitted, precisions, target).rewrite()
@@ -56,7 +54,7 @@ class _Emitter:
         model: ir.Model,
         plan: Plan,
         fitted: Fitted,
-        precisions: Mapping[str, Precision],
+        precisions: Precisions,
         target: Target,
     ) -> None:
         self.plan, self.fitted, self.precisions, self.target = plan, fitted, precisions, target
@@ -64,7 +62,7 @@ class _Emitter:
         self.nodes = {node.name: node for node in walk(model.graph)}
         self.region = integer_region(plan, precisions, fitted.encodings, chains=target.integer_chains)
         dynamic = {
-            layer.source: fitted.dynamic[layer.source] for layer in plan.layers if precisions[layer.name] == "dynamic"
+            layer.source: fitted.dynamic[layer.source] for layer in plan.layers if precisions[layer.name] == DYNAMIC
         }
         self.eight_bit = EightBit(self.editor, plan, fitted.encodings | dynamic, target)
         self.weights = {
@@ -72,7 +70,7 @@ class _Emitter:
                 store, self.editor, target, users[0], fitted.weights[name, variant_for(fitted, users, precisions)]
             )
             for name, users in plan.users().items()
-            if any(precisions[layer.name] != "float" for layer in users)
+            if any(precisions[layer.name].is_quantized for layer in users)
         }
         self.biases = {
             layer.name: bias_of(self.nodes[layer.node], layer.shape[layer.axis])[0]
@@ -84,7 +82,7 @@ class _Emitter:
     def rewrite(self) -> None:
         self._fold()
         for layer in self.plan.layers:
-            if layer.writes in self.region.native and self.precisions[layer.name] == "static":
+            if layer.writes in self.region.native and self.precisions[layer.name] == STATIC:
                 # The kernel's result has its own encoding, so what was folded into the layer goes to its float copy.
                 folded, result = self.changes.get(layer.name, UNCHANGED), self.nodes[layer.node].outputs[0]
                 self.eight_bit.make_native(layer.writes, result, layer.clamp, folded)
@@ -103,7 +101,7 @@ class _Emitter:
             spell_out_resizes(self.editor)
 
     def _fold(self) -> None:
-        integer = [layer for layer in self.plan.layers if self.precisions[layer.name] in INTEGER_PRECISIONS]
+        integer = [layer for layer in self.plan.layers if self.precisions[layer.name].is_integer]
         readers = {layer.node for layer in integer}
         outputs = {layer.output: layer for layer in self.plan.layers if layer.reads is not None}
         sinks = {
@@ -148,18 +146,18 @@ class _Emitter:
 
     def _rewrite_layer(self, layer: Layer) -> None:
         node, precision = self.nodes[layer.node], self.precisions[layer.name]
-        if precision == "float" and layer.name not in self.changes:
+        if not precision.is_quantized and layer.name not in self.changes:
             tag(node, layer.name)
         elif layer.kind == "table" and self.target.integer_tables:
             rows = self.weights[layer.weight].rows(Cursor(self.editor, layer.node, before=node), node.inputs[1])
             self.editor.take_over(node.outputs[0], rows)
         elif layer.kind in ("table", "stored"):
             node.replace_input_with(layer.slot, self.weights[layer.weight].floats)
-        elif precision in INTEGER_PRECISIONS:
+        elif precision.is_integer:
             self._write_integer(self._site(layer), self.weights[layer.weight], layer.source)
         else:
             site = self._site(layer)
-            weight = self.values[layer.weight] if precision == "float" else self.weights[layer.weight].floats
+            weight = self.values[layer.weight] if not precision.is_quantized else self.weights[layer.weight].floats
             if (site.gain != 1).any():
                 weight = site.write("Mul", weight, along_outputs(layer, site.gain))
             float_operator(site, weight)
@@ -167,9 +165,9 @@ class _Emitter:
     def _site(self, layer: Layer) -> Site:
         precision, bias = self.precisions[layer.name], self.biases[layer.name]
         # Where the source adds no bias, one more operator would cost more than float compute can spare.
-        if precision in INTEGER_PRECISIONS or (precision == "weights" and layer.has_bias):
-            effect = self.fitted.effects.get((layer.name, self.weights[layer.weight].rounded.variant))
-            bias = bias if effect is None else np.add(bias, effect.bias(precision))
+        if precision.is_integer or (precision == WEIGHTS and layer.has_bias):
+            correction = self.fitted.corrections.get((layer.name, self.weights[layer.weight].rounded.variant))
+            bias = bias if correction is None else np.add(bias, correction.bias(precision))
         factors, shifts = self.changes.get(layer.name, UNCHANGED)
         gain = np.broadcast_to(np.reciprocal(factors), bias.shape)
         return Site(self.editor, layer, self.nodes[layer.node], gain, (bias - shifts) * gain)
@@ -178,7 +176,7 @@ class _Emitter:
         source, eight_bit = site.node.inputs[0], self.eight_bit
         if self.target.spelling == "qdq":
             site.node.replace_input_with(0, eight_bit.simulated(index, site.node))
-            float_operator(site, weight.dequantized(site.write, weight.rounded.steps * site.gain))
+            float_operator(site, weight.dequantized(site.write, weight.rounded.scales * site.gain))
             add = sole_reader(site.node.outputs[0]) if site.layer.op == "MatMul" else None
             if add and is_op(add, "Add") and self.target.symmetric and self.opset >= TYPED_QUANTIZE_OPSET:
                 add.op_type = "Sum"
@@ -192,7 +190,7 @@ class _Emitter:
 
     def _serve_other_readers(self) -> None:
         """Whatever else reads a weight gets the INT8 one too, unless a layer keeps it in float anyway."""
-        kept = {layer.weight for layer in self.plan.layers if self.precisions[layer.name] == "float"}
+        kept = {layer.weight for layer in self.plan.layers if not self.precisions[layer.name].is_quantized}
         for name, weight in self.weights.items():
             for reader, slot in list(self.values[name].uses()) if name not in kept else ():
                 reader.replace_input_with(slot, weight.floats)

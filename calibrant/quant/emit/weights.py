@@ -1,6 +1,5 @@
 """INT8 weights in the emitted graph: stored once, and read as integers or as float."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,15 +12,15 @@ from calibrant.quant.emit.cursor import Cursor
 from calibrant.quant.spec.fit import Fitted, Rounded
 from calibrant.quant.spec.matrices import along_inputs, along_outputs
 from calibrant.quant.spec.plan import Layer
-from calibrant.quant.spec.precision import LADDER, Precision
+from calibrant.quant.spec.precision import Precision, Precisions
 from calibrant.store.graphs import stored_tensor
 from calibrant.store.objects import Store
 from calibrant.targets.table import Target
 
 
-def variant_for(fitted: Fitted, users: list[Layer], precisions: Mapping[str, Precision]) -> Precision:
+def variant_for(fitted: Fitted, users: list[Layer], precisions: Precisions) -> Precision:
     """The one version of a weight that is stored: that for its lowest user, or else any."""
-    fitting = [precision for precision in LADDER if (users[0].weight, precision) in fitted.weights]
+    fitting = [precision for precision in Precision if (users[0].weight, precision) in fitted.weights]
     return next(
         (precision for precision in fitting if any(precisions[layer.name] == precision for layer in users)), fitting[-1]
     )
@@ -30,7 +29,7 @@ def variant_for(fitted: Fitted, users: list[Layer], precisions: Mapping[str, Pre
 def multipliers(owner: Layer, rounded: Rounded) -> list[Floats]:
     """What the integers are multiplied by to give the weight."""
     factors = [along_inputs(owner, 1 / rounded.factors)] if rounded.factors.size else []
-    return [along_outputs(owner, rounded.steps), *factors]
+    return [along_outputs(owner, rounded.scales), *factors]
 
 
 def restore(store: Store, owner: Layer, rounded: Rounded) -> Floats:
@@ -58,16 +57,16 @@ class HeldWeight:
     def floats(self) -> ir.Value:
         """Made in the main graph, where runtimes compute it once, at load."""
         write = Cursor.following(self.editor, self.integers)
-        steps, *factors = multipliers(self.owner, self.rounded)
+        scales, *factors = multipliers(self.owner, self.rounded)
         if self.target.spelling == "qdq":
-            weight = self.dequantized(write, self.rounded.steps)
+            weight = self.dequantized(write, self.rounded.scales)
         else:
             # ONNX Runtime never folds a DequantizeLinear, and would repeat it on every run.
-            weight = write("Mul", write("Cast", self.integers, to=int(ir.DataType.FLOAT)), steps)
+            weight = write("Mul", write("Cast", self.integers, to=int(ir.DataType.FLOAT)), scales)
         return write("Mul", weight, factors[0]) if factors else weight
 
-    def dequantized(self, write: Cursor, steps: Floats) -> ir.Value:
-        return write("DequantizeLinear", self.integers, steps, np.zeros(len(steps), np.int8), axis=self.owner.axis)
+    def dequantized(self, write: Cursor, scales: Floats) -> ir.Value:
+        return write("DequantizeLinear", self.integers, scales, np.zeros(len(scales), np.int8), axis=self.owner.axis)
 
     def rows(self, write: Cursor, indices: ir.Value | None) -> ir.Value:
         """Only the rows that are looked up become float."""

@@ -1,4 +1,4 @@
-"""Gives each variable of a family its encoding."""
+"""Gives each variable of a scale group its encoding."""
 
 import math
 from dataclasses import replace
@@ -14,6 +14,7 @@ from calibrant.quant.fit.tails import TailProfile, joined, profile_of
 from calibrant.quant.plan.scale_groups import ScaleGroup
 from calibrant.quant.spec.encoding import MIDDLE, TOP, Encoding, Encodings
 from calibrant.quant.spec.matrices import per_row, to_matrices
+from calibrant.quant.spec.precision import DYNAMIC, STATIC
 
 WIDEST_OUTPUTS, OTHER_OUTPUTS = 16, 32
 # What an extra operator at run time must save of a variable's error.
@@ -23,51 +24,51 @@ WORTH_SHIFTS = 0.2
 LEAST_IMPORTANCE = 0.02
 
 
-def encode_group(context: FitContext, family: ScaleGroup) -> Encodings:
+def encode_group(context: FitContext, group: ScaleGroup) -> Encodings:
     """Variables that the data never reached get no encoding."""
     plan, options = context.plan, context.options
     profiles = {
         index: profile_of(context.sample(index), context.ranges[index], plan.variables[index])
-        for index in family.slots
+        for index in group.slots
         if context.is_wanted(index)
     }
     if not profiles:
         return {}
-    scales = [seen for group in family.scales if (seen := [index for index in group if index in profiles])]
+    scales = [seen for shared in group.scales if (seen := [index for index in shared if index in profiles])]
     members = [
-        Member(joined([profiles[index] for index in group]), np.concatenate([family.slots[index] for index in group]))
-        for group in scales
+        Member(joined([profiles[index] for index in shared]), np.concatenate([group.slots[index] for index in shared]))
+        for shared in scales
     ]
-    readers, importance = _readers(context, family, profiles)
-    solution = _best_solution(context, family, members, readers, importance)
+    readers, importance = _readers(context, group, profiles)
+    solution = _best_solution(context, group, members, readers, importance)
     factors = solution.factors / np.float32(np.median(solution.factors))
     encodings: dict[int, Encoding] = {}
-    for group, span in zip(scales, solution.spans, strict=True):
-        drafts = {i: Encoding(1, 0, factors[family.slots[i]], solution.shifts[family.slots[i]]) for i in group}
+    for shared, span in zip(scales, solution.spans, strict=True):
+        drafts = {i: Encoding(1, 0, factors[group.slots[i]], solution.shifts[group.slots[i]]) for i in shared}
         low, high = span * [-1, 1] * np.median(solution.factors)
         if options.ranges != "auto":
             low, high = _classic_range(context, drafts, profiles)
-        scale, zero_point = _grid(low, high, context.target.symmetric)
+        scale, zero_point = _scale_and_zero_point(low, high, context.target.symmetric)
         encodings |= {index: replace(draft, scale=scale, zero_point=zero_point) for index, draft in drafts.items()}
     # Variables that share a weight keep the factors that they have in common.
-    free = readers if len(family.slots) == 1 else []
+    free = readers if len(group.slots) == 1 else []
     dynamic = {
         index: dynamic_encoding(
             static, plan.variables[index], context.sample(index).values, profiles[index], free, importance
         )
         for index, static in encodings.items()
-        if "dynamic" in context.precisions and plan.variables[index].axis == -1
+        if DYNAMIC in context.precisions and plan.variables[index].axis == -1
     }
-    return {"static": _within_clamps(context, family, encodings), "dynamic": dynamic}
+    return {STATIC: _within_clamps(context, group, encodings), DYNAMIC: dynamic}
 
 
-def _readers(context: FitContext, family: ScaleGroup, profiles: dict[int, TailProfile]) -> tuple[list[Reader], Floats]:
-    """The layers that read the family, and how much they feel noise in each of its slots."""
-    readers, importance = [], np.zeros(family.size, np.float32)
+def _readers(context: FitContext, group: ScaleGroup, profiles: dict[int, TailProfile]) -> tuple[list[Reader], Floats]:
+    """The layers that read the scale group, and how much they feel noise in each of its slots."""
+    readers, importance = [], np.zeros(group.size, np.float32)
     for index, profile in profiles.items():
         for layer in context.readers[index]:
             matrices = to_matrices(layer, context.weight(layer))
-            slots, variance = per_row(layer, family.slots[index]), per_row(layer, profile.variance[2])
+            slots, variance = per_row(layer, group.slots[index]), per_row(layer, profile.variance[2])
             gains = np.einsum("gkn,gkn->gk", matrices, matrices)
             if (power := float(np.vdot(gains, variance))) > 1e-30:
                 np.add.at(importance, slots, gains / power)
@@ -82,7 +83,7 @@ def _readers(context: FitContext, family: ScaleGroup, profiles: dict[int, TailPr
 
 
 def _some_outputs(matrices: Floats, widths: Floats) -> Floats:
-    """The outputs whose steps factors would widen most, and a few that stand for all the others."""
+    """The outputs whose scales factors would widen most, and a few that stand for all the others."""
     if matrices.shape[2] <= WIDEST_OUTPUTS + OTHER_OUTPUTS:
         return matrices
     order = np.argsort(-np.einsum("gkn,gkn,gk->n", matrices, matrices, np.square(widths)), kind="stable")
@@ -93,12 +94,12 @@ def _some_outputs(matrices: Floats, widths: Floats) -> Floats:
 
 
 def _best_solution(
-    context: FitContext, family: ScaleGroup, members: list[Member], readers: list[Reader], importance: Floats
+    context: FitContext, group: ScaleGroup, members: list[Member], readers: list[Reader], importance: Floats
 ) -> Solution:
     options, target = context.options, context.target
-    first, *others = family.slots
+    first, *others = group.slots
     variable, alone = context.plan.variables[first], not others
-    skips = not target.skip_factors and not context.skips.isdisjoint(family.slots)
+    skips = not target.skip_factors and not context.skips.isdisjoint(group.slots)
     # A Conv pads with the zero point, and a clamp relies on it too: both need it to mean 0.
     padded = any(layer.window and layer.window.is_padded for layer in context.readers[first])
     can_shift = options.channel_shifts and alone and not (padded or skips or first in context.clamps)
@@ -107,7 +108,7 @@ def _best_solution(
         equalizer = Equalizer(members, readers, importance, symmetric=target.symmetric, shifted=shifted)
         price = 1 + WORTH_SHIFTS * (shifted and not variable.free_shifts)
         candidates.append((equalizer.flat(), price))
-        if options.channel_factors and family.size > 1 and not skips:
+        if options.channel_factors and group.size > 1 and not skips:
             candidates.append((equalizer.equalized(), price + WORTH_FACTORS * (alone and not variable.free_factors)))
     return min(candidates, key=lambda candidate: candidate[0].error * candidate[1])[0]
 
@@ -124,7 +125,7 @@ def _classic_range(
     return classic_range(np.concatenate(values), min(lows), max(highs), context.options)
 
 
-def _grid(low: float, high: float, symmetric: bool) -> tuple[float, int]:
+def _scale_and_zero_point(low: float, high: float, symmetric: bool) -> tuple[float, int]:
     """A scale and zero point that cover the range. A variable that was always 0 gets a range of 1."""
     if high - low < 1e-30:
         high = 1
@@ -136,15 +137,15 @@ def _grid(low: float, high: float, symmetric: bool) -> tuple[float, int]:
     return float(np.float32(min(scale, (high - low) / (TOP - 2)))), zero_point
 
 
-def _within_clamps(context: FitContext, family: ScaleGroup, encodings: dict[int, Encoding]) -> dict[int, Encoding]:
+def _within_clamps(context: FitContext, group: ScaleGroup, encodings: dict[int, Encoding]) -> dict[int, Encoding]:
     """Ends a range at its Clip's bound, so that the range does the clipping at no cost."""
-    if len(family.scales) > 1:
+    if len(group.scales) > 1:
         return encodings
-    ceilings = np.full(family.size, np.inf, np.float32)
+    ceilings = np.full(group.size, np.inf, np.float32)
     for index, encoding in encodings.items():
         if clamp := context.clamps.get(index):
-            ceilings[family.slots[index]] = clamp.high / max(TOP - encoding.zero_point, 1) / encoding.scale
+            ceilings[group.slots[index]] = clamp.high / max(TOP - encoding.zero_point, 1) / encoding.scale
     return {
-        index: replace(encoding, factors=np.minimum(encoding.factors, ceilings[family.slots[index]]))
+        index: replace(encoding, factors=np.minimum(encoding.factors, ceilings[group.slots[index]]))
         for index, encoding in encodings.items()
     }

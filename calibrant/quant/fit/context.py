@@ -30,7 +30,7 @@ class FitContext:
         options: FitOptions,
     ):
         self.store, self.target, self.options = store, target, options
-        self.precisions: tuple[Precision, ...] = target.precisions if setting == "auto" else (setting,)
+        self.precisions = tuple(map(Precision, target.precisions if setting == "auto" else (setting,)))
         self.plan, self.statistics = Plan.get(store, plan), Statistics.get(store, statistics)
         self.ranges = get_ranges(store, self.statistics.ranges)
         model = get_graph(store, graph)

@@ -1,7 +1,7 @@
-"""Chooses a family's channel factors, shifts and ranges, from statistics alone.
+"""Chooses a scale group's channel factors, shifts and ranges, from statistics alone.
 
-A channel with its own step wastes none of the 8 bits, but its factor moves into the weights, which then round
-worse, and a tight range clips inputs that calibration did not see. So each channel gets the step that it needs or a
+A channel with its own scale wastes none of the 8 bits, but its factor moves into the weights, which then round
+worse, and a tight range clips inputs that calibration did not see. So each channel gets the scale that it needs or a
 floor, whichever is larger. Floors and ranges are taken from one half of the rows and scored on the other.
 """
 
@@ -27,7 +27,7 @@ _TINY = np.float32(1e-20)
 
 @dataclass(frozen=True)
 class Reader:
-    """A layer that multiplies by a family's channels, reduced to a few of its outputs."""
+    """A layer that multiplies by a scale group's channels, reduced to a few of its outputs."""
 
     matrices: Floats
     """[groups, row, output], scaled so that their noise is a share of the layer's output variance."""
@@ -38,8 +38,8 @@ class Reader:
 
     def noise(self, factors: Floats) -> float:
         rows = factors[self.slots]
-        steps = reach(self.matrices * rows[:, :, None], self.bound).max(1)
-        return float(np.square(steps).sum(1) @ (self.variance / np.square(rows)).sum(1)) / 12
+        scales = reach(self.matrices * rows[:, :, None], self.bound).max(1)
+        return float(np.square(scales).sum(1) @ (self.variance / np.square(rows)).sum(1)) / 12
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Equalizer:
     def __init__(
         self, members: list[Member], readers: list[Reader], importance: Floats, *, symmetric: bool, shifted: bool
     ) -> None:
-        """`importance` is what a unit of noise in each slot costs. Only a family of one variable can be shifted."""
+        """`importance` is what a unit of noise in each slot costs. Only a group of one variable can be shifted."""
         self._readers, self._importance, self._symmetric = readers, importance, symmetric
         self._shifts = np.zeros(len(importance), np.float32)
         self._slots = [member.slots for member in members]
@@ -111,7 +111,7 @@ class Equalizer:
         gain, deviation = np.sqrt(self._importance), np.sqrt(self._variance)
         deviation += deviation.mean() * 0.05 + _TINY
         alive = needs[2] > needs[2].max() * 1e-6
-        # Floors that give each channel the same step, the same noise, or the least noise in the weights.
+        # Floors that give each channel the same scale, the same noise, or the least noise in the weights.
         for shape in (np.ones_like(gain), 1 / gain, np.sqrt(deviation / gain)):
             shape = np.broadcast_to(shape, needs.shape)
             for level in np.quantile(needs[2, alive] / shape[2, alive], FLOOR_QUANTILES).astype(np.float32):

@@ -12,11 +12,11 @@ from calibrant.quant.fit.tails import token_weights
 from calibrant.quant.spec.encoding import Encodings
 from calibrant.quant.spec.matrices import group_samples, per_row, row_blocks
 from calibrant.quant.spec.plan import Layer
-from calibrant.quant.spec.precision import Precision
+from calibrant.quant.spec.precision import STATIC, Precision
 
 # A covariance's cost grows with its square, so errors are passed on within blocks of rows.
-FEEDBACK_ROWS = {"conv": 576, "dense": 1536}
-MOST_FEEDBACK_ROWS = 8192
+GPTQ_ROWS = {"conv": 576, "dense": 1536}
+MOST_GPTQ_ROWS = 8192
 ERROR_POSITIONS = 1024
 
 
@@ -36,15 +36,15 @@ def study_inputs(
 ) -> tuple[list[InputMoments], Gptq | None]:
     """The layers share a weight. Without a bias to take the mean error, feedback must cancel that too."""
     inputs, samples = zip(*(_study(context, layer, encodings) for layer in layers), strict=True)
-    blocks = row_blocks(layers[0], FEEDBACK_ROWS[layers[0].kind])
-    if not context.options.error_feedback or blocks.shape[1] > MOST_FEEDBACK_ROWS:
+    blocks = row_blocks(layers[0], GPTQ_ROWS[layers[0].kind])
+    if not context.options.error_feedback or blocks.shape[1] > MOST_GPTQ_ROWS:
         return list(inputs), None
     deviation = np.sqrt(inputs[0].variance)
-    steps = np.broadcast_to(deviation.mean(1, keepdims=True) / 32 + 1e-12, deviation.shape)
-    if encoding := encodings["static"].get(layers[0].source):
-        steps = per_row(layers[0], encoding.steps)
+    scales = np.broadcast_to(deviation.mean(1, keepdims=True) / 32 + 1e-12, deviation.shape)
+    if encoding := encodings[STATIC].get(layers[0].source):
+        scales = per_row(layers[0], encoding.channel_scales)
     pooled = samples[0] if len(samples) == 1 else np.concatenate(samples, 1)
-    return list(inputs), prepare_gptq(pooled, steps, blocks, None if has_bias else inputs[0].mean)
+    return list(inputs), prepare_gptq(pooled, scales, blocks, None if has_bias else inputs[0].mean)
 
 
 def _study(context: FitContext, layer: Layer, encodings: Encodings) -> tuple[InputMoments, Floats]:

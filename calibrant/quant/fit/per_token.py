@@ -38,22 +38,24 @@ def dynamic_encoding(
     def scored(draft: Encoding) -> Iterator[tuple[float, Encoding]]:
         of_weights = WEIGHT_NOISE_WEIGHT * sum(reader.noise(draft.factors) for reader in readers)
         passes = draft.operators(variable)
-        for square_step, encoding in _grids(draft, values, weights, profile):
+        for square_step, encoding in _zero_points(draft, values, weights, profile):
             error = square_step / 12 * float(np.square(draft.factors) @ importance) + of_weights
             yield error * (1 + WORTH_A_PASS * (passes + encoding.sides - 1)), encoding
 
     return min((each for draft in drafts for each in scored(draft)), key=lambda each: each[0])[1]
 
 
-def _grids(draft: Encoding, values: Floats, weights: Floats, profile: TailProfile) -> Iterator[tuple[float, Encoding]]:
+def _zero_points(
+    draft: Encoding, values: Floats, weights: Floats, profile: TailProfile
+) -> Iterator[tuple[float, Encoding]]:
     """The best zero point with one and with both sides measured, each with its mean square step."""
     normalized = (values - draft.shifts) / draft.factors
     above, below = normalized.max(1) / (TOP - ZERO_POINTS), -normalized.min(1) / ZERO_POINTS
     # After GELU or Relu the low side is bounded, so a floor under the scale can stand in for measuring it.
     lowest = HEADROOM * ((profile.extremes[2, 0] + draft.shifts) / draft.factors).max() / ZERO_POINTS
     least = np.full_like(ZERO_POINTS, max(draft.scale * 1e-6, 1e-30))
-    for sides, floors, steps in ((1, np.maximum(lowest, least), above), (2, least, np.maximum(above, below))):
-        errors = np.square(np.maximum(steps, floors)) @ weights
+    for sides, floors, scales in ((1, np.maximum(lowest, least), above), (2, least, np.maximum(above, below))):
+        errors = np.square(np.maximum(scales, floors)) @ weights
         best = errors.argmin()
         yield (
             float(errors[best]),

@@ -36,21 +36,21 @@ class Gptq:
     """[groups, row]: the variance of each row's input that later rows cannot make up for."""
 
 
-def prepare_gptq(centred: Floats, steps: Floats, blocks: NDArray[np.intp], mean: Floats | None = None) -> Gptq:
-    """Factors the covariance of a layer's inputs, [groups, position, row], whose quantization steps are `steps`.
+def prepare_gptq(centred: Floats, scales: Floats, blocks: NDArray[np.intp], mean: Floats | None = None) -> Gptq:
+    """Factors the covariance of a layer's inputs, [groups, position, row], whose quantization scales are `scales`.
 
     `blocks`, [block, row], lists the rows that exchange errors, with pairs side by side. Given the inputs' mean,
     feedback cancels the mean error too.
     """
     groups, positions, rows = centred.shape
-    variance = np.einsum("gpk,gpk->gk", centred, centred) / np.square(steps)
+    variance = np.einsum("gpk,gpk->gk", centred, centred) / np.square(scales)
     typical = variance.mean(1, keepdims=True)
     # Few samples show correlations that are not there, and a quiet channel must not be trusted to stay quiet.
     damping = _DAMPING + _DAMPING_PER_ROW * blocks.shape[1] / positions
-    loading = (damping * (variance + typical) / 2 + positions * 1e-4) * np.square(steps) + _TINY
+    loading = (damping * (variance + typical) / 2 + positions * 1e-4) * np.square(scales) + _TINY
     if mean is not None:
         # A mean far above the deviation would leave the covariance to float32's rounding.
-        limit = _LOUDEST_MEAN * np.sqrt(typical / positions) * steps
+        limit = _LOUDEST_MEAN * np.sqrt(typical / positions) * scales
         mean = mean / np.maximum((np.abs(mean) / (limit + _TINY)).max(1, keepdims=True), 1)
     order = np.stack([block[_loudest_pairs_first(variance.sum(0)[block])] for block in blocks])
     gains = np.empty((groups, *order.shape, order.shape[1]), np.float32)
@@ -77,7 +77,7 @@ def _loudest_pairs_first(variance: Floats) -> NDArray[np.intp]:
 
 
 def reach(matrices: Floats, bound: Bound) -> Floats:
-    """For each weight or pair, the smallest step at which it is within the bound."""
+    """For each weight or pair, the smallest scale at which it is within the bound."""
     if bound != "pairs":
         return np.abs(matrices) * np.float32(1 / _LIMITS[bound])
     first, second = matrices[:, 0::2], matrices[:, 1::2]
@@ -89,8 +89,8 @@ def reach(matrices: Floats, bound: Bound) -> Floats:
     return widest
 
 
-def choose_steps(matrices: Floats, bound: Bound, variance: Floats | None) -> Floats:
-    """Each output's step, [groups, 1, outputs]. Given the inputs' variance, a few weights may be clipped."""
+def choose_scales(matrices: Floats, bound: Bound, variance: Floats | None) -> Floats:
+    """Each output's scale, [groups, 1, outputs]. Given the inputs' variance, a few weights may be clipped."""
     reaches = reach(matrices, bound)
     full = reaches.max(1, keepdims=True)
     if variance is None:
@@ -107,7 +107,7 @@ def choose_steps(matrices: Floats, bound: Bound, variance: Floats | None) -> Flo
 
 
 def round_nearest(ideal: Floats, bound: Bound) -> NDArray[np.int8]:
-    """Rounds weights that are already in units of their step."""
+    """Rounds weights that are already in units of their scale."""
     rounded = np.clip(np.rint(ideal), -_LIMITS[bound], _LIMITS[bound])
     if bound == "pairs":
         second = rounded[:, 1::2]
@@ -115,19 +115,19 @@ def round_nearest(ideal: Floats, bound: Bound) -> NDArray[np.int8]:
     return rounded.astype(np.int8)
 
 
-def round_gptq(ideal: Floats, bound: Bound, feedback: Gptq, factors: Floats) -> NDArray[np.int8]:
+def round_gptq(ideal: Floats, bound: Bound, gptq: Gptq, factors: Floats) -> NDArray[np.int8]:
     """Rounds row by row, so that each row makes up for the errors before it (the LDL form of GPTQ).
 
     `factors`, [groups, row], is what each row of the weight was multiplied by to give `ideal`.
     """
-    size = feedback.order.shape[1]
-    errors = ideal.take(feedback.order, 1).reshape(-1, size, ideal.shape[2])
-    factors = factors[:, feedback.order].reshape(-1, size)
+    size = gptq.order.shape[1]
+    errors = ideal.take(gptq.order, 1).reshape(-1, size, ideal.shape[2])
+    factors = factors[:, gptq.order].reshape(-1, size)
     integers = np.empty(ideal.shape, np.int8)
     limit = np.float32(_LIMITS[bound])
     for start in range(0, size, _ROWS_AT_ONCE):
         stop = min(start + _ROWS_AT_ONCE, size)
-        gains = feedback.gains[:, start:stop, :stop] * factors[:, start:stop, None]
+        gains = gptq.gains[:, start:stop, :stop] * factors[:, start:stop, None]
         gains /= factors[:, None, :stop]
         rows = errors[:, start:stop] + gains[:, :, :start] @ errors[:, :start]
         for row in range(start, stop):
@@ -140,7 +140,7 @@ def round_gptq(ideal: Floats, bound: Bound, feedback: Gptq, factors: Floats) -> 
             if bound == "pairs" and row % 2:
                 _fit_beside(rounded, rows[:, at - 1 : at])
             errors[:, row : row + 1] -= rounded
-        integers[:, feedback.order[:, start:stop].reshape(-1)] = rows.reshape(len(ideal), -1, ideal.shape[2])
+        integers[:, gptq.order[:, start:stop].reshape(-1)] = rows.reshape(len(ideal), -1, ideal.shape[2])
     return integers
 
 

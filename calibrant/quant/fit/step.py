@@ -15,6 +15,7 @@ from calibrant.quant.plan.scale_groups import find_scale_groups
 from calibrant.quant.spec.encoding import Encodings
 from calibrant.quant.spec.fit import put_fit
 from calibrant.quant.spec.plan import Layer
+from calibrant.quant.spec.precision import DYNAMIC, STATIC, WEIGHTS
 from calibrant.records import Ref
 from calibrant.runtime.workers import in_parallel
 from calibrant.store.objects import Store
@@ -36,9 +37,9 @@ def fit_layers(
             f"The target {target.name} has no {precision} precision. It has: {', '.join(target.precisions)}."
         )
     context = FitContext(store, graph, plan, statistics, target, precision, options)
-    scale_groups = [] if precision == "weights" else find_scale_groups(context.plan, context.links)
+    scale_groups = [] if precision == WEIGHTS else find_scale_groups(context.plan, context.links)
     batches = _by_input(context)
-    encodings: Encodings = {"static": {}, "dynamic": {}}
+    encodings: Encodings = {STATIC: {}, DYNAMIC: {}}
     # With one BLAS thread each, the result does not depend on the number of cores.
     with threadpool_limits(1):
         for found in track(
@@ -49,8 +50,8 @@ def fit_layers(
         fit = partial(fit_weights, context, encodings)
         results = list(track(in_parallel(fit, batches), "Rounding weights", len(batches)))
     weights = [each for rounded, _ in results for each in rounded]
-    effects = [each for _, found in results for each in found]
-    return put_fit(store, context.plan, encodings, weights, effects)
+    corrections = [each for _, found in results for each in found]
+    return put_fit(store, context.plan, encodings, weights, corrections)
 
 
 def _by_input(context: FitContext) -> list[list[list[Layer]]]:

@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from calibrant.arrays import Floats
 from calibrant.quant.fit.context import FitContext
 from calibrant.quant.fit.input_moments import InputMoments, study_inputs
-from calibrant.quant.fit.rounding import Bound, Gptq, choose_steps, round_gptq, round_nearest
+from calibrant.quant.fit.rounding import Bound, Gptq, choose_scales, round_gptq, round_nearest
 from calibrant.quant.plan.layers import bias_of
 from calibrant.quant.spec.encoding import Encoding, Encodings
 from calibrant.quant.spec.fit import BiasCorrection, Rounded
 from calibrant.quant.spec.matrices import from_matrices, per_row, row_channels, to_matrices
 from calibrant.quant.spec.plan import Layer
-from calibrant.quant.spec.precision import Precision
+from calibrant.quant.spec.precision import WEIGHTS, Precision
 from calibrant.store.graphs import put_array
 
 CHUNK_ELEMENTS = 1 << 22
-SMALLEST_STEP = np.float32(1e-24)
+SMALLEST_SCALE = np.float32(1e-24)
 # A quarter of int32, which leaves room for the products and for bias correction.
 LARGEST_INTEGER_BIAS = 2.0**29
 
@@ -33,53 +33,53 @@ def fit_weights(
     if not observed:
         return [_round_blindly(context, layers[0]) for layers in batch], []
     has_bias = all(layer.has_bias for layers in batch for layer in layers)
-    inputs, feedback = study_inputs(context, observed, encodings, has_bias=has_bias)
-    variance = np.mean([each.variance for each in inputs], 0) if feedback is None else feedback.residual
-    weights, effects = [], []
+    inputs, gptq = study_inputs(context, observed, encodings, has_bias=has_bias)
+    variance = np.mean([each.variance for each in inputs], 0) if gptq is None else gptq.residual
+    weights, corrections = [], []
     for layers in batch:
         users = observed if len(batch) == 1 else layers
         matrices = to_matrices(users[0], context.weight(users[0]))
         for variant, factors, floor in _variants(context, encodings, users, matrices, inputs[0]):
-            bound: Bound = "8-bit" if variant == "weights" else context.bound(users[0])
+            bound: Bound = "8-bit" if variant == WEIGHTS else context.bound(users[0])
             rows = per_row(users[0], factors)
-            integers, steps = _round(matrices, rows, bound, floor, variance, feedback)
+            integers, scales = _round(matrices, rows, bound, floor, variance, gptq)
             stored = put_array(context.store, from_matrices(users[0], integers))
             kept = factors if (factors != 1).any() else factors[:0]
-            weights.append(Rounded(users[0].weight, variant, stored, steps.reshape(-1), kept))
+            weights.append(Rounded(users[0].weight, variant, stored, scales.reshape(-1), kept))
             for layer, seen in zip(users, inputs, strict=True):
                 encoding = encodings.get(variant, {}).get(layer.source)
-                restored = _Restored(matrices, integers, steps, rows)
-                effects.append(_effect(context, layer, variant, encoding, seen, variance, restored))
-    return weights, effects
+                restored = _Restored(matrices, integers, scales, rows)
+                corrections.append(_correction(context, layer, variant, encoding, seen, variance, restored))
+    return weights, corrections
 
 
 def _round_blindly(context: FitContext, layer: Layer) -> Rounded:
-    """Rounds to the nearest step, for a weight whose inputs are not known."""
+    """Rounds to the nearest scale, for a weight whose inputs are not known."""
     weight = np.moveaxis(context.weight(layer), layer.axis, 0)
-    integers, steps = np.empty(weight.shape, np.int8), np.empty(len(weight), np.float32)
+    integers, scales = np.empty(weight.shape, np.int8), np.empty(len(weight), np.float32)
     for part in _chunks(len(weight), weight[0].size):
-        channels = weight[part].reshape(len(steps[part]), -1)
-        steps[part] = np.maximum(np.abs(channels).max(1) / 127, SMALLEST_STEP)
-        integers[part] = round_nearest(channels / steps[part, None], "8-bit").reshape(integers[part].shape)
+        channels = weight[part].reshape(len(scales[part]), -1)
+        scales[part] = np.maximum(np.abs(channels).max(1) / 127, SMALLEST_SCALE)
+        integers[part] = round_nearest(channels / scales[part, None], "8-bit").reshape(integers[part].shape)
     stored = put_array(context.store, np.moveaxis(integers, 0, layer.axis))
-    return Rounded(layer.weight, "weights", stored, steps, steps[:0])
+    return Rounded(layer.weight, WEIGHTS, stored, scales, scales[:0])
 
 
 def _variants(
     context: FitContext, encodings: Encodings, users: list[Layer], matrices: Floats, inputs: InputMoments
 ) -> Iterator[tuple[Precision, Floats, Floats]]:
-    """Each version of the weight that may be needed, with its factors and the least step of each output."""
-    layer, least = users[0], np.full((len(matrices), 1, matrices.shape[2]), SMALLEST_STEP)
+    """Each version of the weight that may be needed, with its factors and the least scale of each output."""
+    layer, least = users[0], np.full((len(matrices), 1, matrices.shape[2]), SMALLEST_SCALE)
     kernels = [precision for precision in context.precisions if layer.source in encodings.get(precision, {})]
     for precision in kernels:
         floors = [_bias_floor(context, encodings[precision], each, matrices) for each in users if each.kind == "conv"]
         yield precision, encodings[precision][layer.source].factors, np.max([least, *floors], 0)
-    if "weights" in context.precisions or not kernels:
-        yield "weights", _storage_factors(context, layer, matrices, inputs), least
+    if WEIGHTS in context.precisions or not kernels:
+        yield WEIGHTS, _storage_factors(context, layer, matrices, inputs), least
 
 
 def _bias_floor(context: FitContext, encodings: Mapping[int, Encoding], layer: Layer, matrices: Floats) -> Floats:
-    """An integer Conv's bias is int32, in units of the input's scale times the weight's step."""
+    """An integer Conv's bias is int32, in units of the input's scale times the weight's scale."""
     source = encodings[layer.source]
     bias = np.abs(bias_of(context.nodes[layer.node], layer.shape[0])[0])
     if layer.writes is not None and layer.writes in encodings:
@@ -90,7 +90,7 @@ def _bias_floor(context: FitContext, encodings: Mapping[int, Encoding], layer: L
 
 
 def _storage_factors(context: FitContext, layer: Layer, matrices: Floats, inputs: InputMoments) -> Floats:
-    """With float inputs, factors need only suit the weights: finer steps for loud inputs and small weights."""
+    """With float inputs, factors need only suit the weights: finer scales for loud inputs and small weights."""
     # For a narrow layer, the factors would take as much space as the weights.
     if layer.groups > 1 or matrices[0].size < 16 * layer.shape[1 - layer.axis] or not context.options.channel_factors:
         return np.ones(1, np.float32)
@@ -104,23 +104,23 @@ def _storage_factors(context: FitContext, layer: Layer, matrices: Floats, inputs
 
 
 def _round(
-    matrices: Floats, factors: Floats, bound: Bound, floor: Floats, variance: Floats, feedback: Gptq | None
+    matrices: Floats, factors: Floats, bound: Bound, floor: Floats, variance: Floats, gptq: Gptq | None
 ) -> tuple[NDArray[np.int8], Floats]:
-    integers, steps = np.empty(matrices.shape, np.int8), floor.copy()
+    integers, scales = np.empty(matrices.shape, np.int8), floor.copy()
     for part in _chunks(matrices.shape[2], factors.size):
         ideal = np.multiply(matrices[:, :, part], factors[:, :, None], order="C")
-        steps[:, :, part] = np.maximum(choose_steps(ideal, bound, variance / np.square(factors)), floor[:, :, part])
-        ideal /= steps[:, :, part]
-        rounded = round_nearest(ideal, bound) if feedback is None else round_gptq(ideal, bound, feedback, factors)
+        scales[:, :, part] = np.maximum(choose_scales(ideal, bound, variance / np.square(factors)), floor[:, :, part])
+        ideal /= scales[:, :, part]
+        rounded = round_nearest(ideal, bound) if gptq is None else round_gptq(ideal, bound, gptq, factors)
         integers[:, :, part] = rounded
-    return integers, steps
+    return integers, scales
 
 
 @dataclass(frozen=True)
 class _Restored:
     source: Floats
     integers: NDArray[np.int8]
-    steps: Floats
+    scales: Floats
     factors: Floats
 
     def times(self, vectors: Floats) -> Floats:
@@ -128,10 +128,10 @@ class _Restored:
         parts = _chunks(self.integers.shape[2], self.factors.size)
         scaled = vectors / self.factors[:, None]
         products = [scaled @ self.integers[:, :, part].astype(np.float32) for part in parts]
-        return np.asarray(np.concatenate(products, 2) * self.steps)
+        return np.asarray(np.concatenate(products, 2) * self.scales)
 
 
-def _effect(
+def _correction(
     context: FitContext,
     layer: Layer,
     variant: Precision,
@@ -149,7 +149,7 @@ def _effect(
     correcting = gain * context.options.bias_correction
     gains = np.einsum("gkn,gkn->gk", weight.source, weight.source)
     power = float(np.vdot(gains, inputs.variance)) + 1e-30
-    weight_noise = np.square(weight.steps).sum((1, 2)) @ (uncancelled / np.square(weight.factors)).sum(1) / 12
+    weight_noise = np.square(weight.scales).sum((1, 2)) @ (uncancelled / np.square(weight.factors)).sum(1) / 12
     return BiasCorrection(
         layer.name,
         variant,

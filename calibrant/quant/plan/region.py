@@ -1,12 +1,12 @@
 """Which variables are held in 8 bits, and which links run on them, given each layer's precision."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from calibrant.quant.plan.chains import integer_passages
 from calibrant.quant.plan.scale_groups import RESCALING
 from calibrant.quant.spec.plan import Link, Plan
-from calibrant.quant.spec.precision import Precision
+from calibrant.quant.spec.precision import STATIC, Precisions
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,8 @@ class Region:
     """Native variables that something reads in float."""
 
 
-def integer_region(
-    plan: Plan, precisions: Mapping[str, Precision], encoded: Collection[int], *, chains: bool
-) -> Region:
-    static = [layer for layer in plan.layers if precisions[layer.name] == "static"]
+def integer_region(plan: Plan, precisions: Precisions, encoded: Collection[int], *, chains: bool) -> Region:
+    static = [layer for layer in plan.layers if precisions[layer.name] == STATIC]
     read = {layer.reads for layer in static if layer.reads is not None}
     if not chains:
         return Region([], read, set(), read, set())
@@ -36,7 +34,7 @@ def integer_region(
     wanted = read.union(*(link.inputs for link in links))
     rounded = (wanted - native).union(written, *(link.outputs for link in links if link.kind in RESCALING))
     kept = set(map(id, links))
-    floated = {layer.reads for layer in plan.layers if precisions[layer.name] != "static"}
+    floated = {layer.reads for layer in plan.layers if precisions[layer.name] != STATIC}
     floated.update(index for link in plan.links if id(link) not in kept for index in link.inputs)
     return Region(
         links, wanted - native, native, rounded, {each for each in native if each in floated or each not in wanted}

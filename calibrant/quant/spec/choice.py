@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from calibrant.quant.spec.precision import Precision
+from calibrant.quant.spec.precision import Precision, Precisions
 from calibrant.records import Record
 from calibrant.store.documents import Document
 
@@ -22,7 +22,7 @@ class Trial(Record):
 
 
 class Choice(Document):
-    precisions: dict[str, Precision] = Field(alias="rungs")
+    precisions: Precisions = Field(alias="rungs")
     reasons: dict[str, str]
     """For each layer that is below the best precision asked for."""
     sensitivity: dict[str, float]

@@ -32,13 +32,15 @@ class Encoding:
     """
 
     @property
-    def steps(self) -> Floats:
+    def channel_scales(self) -> Floats:
         return self.factors * np.float32(self.scale)
 
     @property
     def limits(self) -> tuple[Floats, Floats]:
         """Each channel's clip points."""
-        return self.shifts - self.zero_point * self.steps, self.shifts + (TOP - self.zero_point) * self.steps
+        return self.shifts - self.zero_point * self.channel_scales, self.shifts + (
+            TOP - self.zero_point
+        ) * self.channel_scales
 
     @property
     def has_factors(self) -> bool:
@@ -54,15 +56,15 @@ class Encoding:
 
     def errors(self, values: Floats, spread: Callable[[Floats], Floats] = np.asarray) -> Floats:
         """The values less what they are held as. `spread` shapes a figure for each channel like the values."""
-        steps = spread(self.steps)
-        ideal = (values - spread(self.shifts)) / steps
+        scales = spread(self.channel_scales)
+        ideal = (values - spread(self.shifts)) / scales
         if self.sides:
             growth = np.maximum(ideal.max(-1, keepdims=True) / (TOP - self.zero_point), 1)
             if self.sides == 2:
                 growth = np.maximum(growth, ideal.min(-1, keepdims=True) / -self.zero_point)
-            ideal, steps = ideal / growth, steps * growth
+            ideal, scales = ideal / growth, scales * growth
         ideal -= np.clip(np.rint(ideal), -self.zero_point, TOP - self.zero_point)
-        ideal *= steps
+        ideal *= scales
         return ideal
 
 

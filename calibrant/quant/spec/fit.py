@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pydantic import Field
 
 from calibrant.arrays import Floats
 from calibrant.quant.spec.encoding import Encoding, Encodings, get_encodings, put_encodings
 from calibrant.quant.spec.plan import Plan
-from calibrant.quant.spec.precision import Precision
+from calibrant.quant.spec.precision import DYNAMIC, STATIC, WEIGHTS, Precision
 from calibrant.records import Ref
 from calibrant.store.documents import Document, get_table, put_table
 from calibrant.store.objects import Store
+
+# Where the store's format names a column otherwise.
+COLUMNS = {"scales": "steps"}
 
 
 class Fit(Document):
@@ -23,7 +27,7 @@ class Fit(Document):
     """The same, for the inputs of dense layers with a scale for each token."""
     weights: Ref
     """Parquet of `Rounded`."""
-    effects: Ref
+    corrections: Ref = Field(alias="effects")
     """Parquet of `BiasCorrection`."""
     integers: tuple[Ref, ...]
     """The files that `weights` names."""
@@ -31,14 +35,14 @@ class Fit(Document):
 
 @dataclass(frozen=True)
 class Rounded:
-    """weight = integers * steps / factors, with a step for each output channel and a factor for each input channel."""
+    """weight = integers * scales / factors, with a scale for each output and a factor for each input channel."""
 
     weight: str
     variant: Precision
     """What it was rounded for. For an integer kernel it has its input's factors, and cannot saturate."""
     integers: Ref
     """INT8, in the source's layout."""
-    steps: Floats
+    scales: Floats
     factors: Floats
     """Empty if there are none."""
 
@@ -59,9 +63,7 @@ class BiasCorrection:
 
     def bias(self, precision: Precision) -> Floats:
         return (
-            self.weight_bias
-            + (precision != "weights") * self.shift_bias
-            + (precision == self.variant) * self.input_bias
+            self.weight_bias + (precision != WEIGHTS) * self.shift_bias + (precision == self.variant) * self.input_bias
         )
 
 
@@ -72,7 +74,7 @@ class Fitted:
     encodings: dict[int, Encoding]
     dynamic: dict[int, Encoding]
     weights: dict[tuple[str, Precision], Rounded]
-    effects: dict[tuple[str, Precision], BiasCorrection]
+    corrections: dict[tuple[str, Precision], BiasCorrection]
 
     @classmethod
     def get(cls, store: Store, ref: Ref) -> "Fitted":
@@ -81,28 +83,34 @@ class Fitted:
             get_encodings(store, fit.scales),
             get_encodings(store, fit.dynamic_scales),
             {(row["weight"], row["variant"]): Rounded(**row) for row in _rows(store, fit.weights)},
-            {(row["layer"], row["variant"]): BiasCorrection(**row) for row in _rows(store, fit.effects)},
+            {(row["layer"], row["variant"]): BiasCorrection(**row) for row in _rows(store, fit.corrections)},
         )
 
 
 def put_fit(
-    store: Store, plan: Plan, encodings: Encodings, weights: list[Rounded], effects: list[BiasCorrection]
+    store: Store, plan: Plan, encodings: Encodings, weights: list[Rounded], corrections: list[BiasCorrection]
 ) -> Ref:
     return Fit(
-        scales=put_encodings(store, plan, encodings["static"]),
-        dynamic_scales=put_encodings(store, plan, encodings["dynamic"]),
+        scales=put_encodings(store, plan, encodings[STATIC]),
+        dynamic_scales=put_encodings(store, plan, encodings[DYNAMIC]),
         weights=_put_rows(store, Rounded, weights),
-        effects=_put_rows(store, BiasCorrection, effects),
+        corrections=_put_rows(store, BiasCorrection, corrections),
         integers=tuple(dict.fromkeys(each.integers for each in weights)),
     ).put(store)
 
 
 def _put_rows(store: Store, kind: type, rows: list[Any]) -> Ref:
     return put_table(
-        store, pa.table({field.name: [getattr(row, field.name) for row in rows] for field in fields(kind)})
+        store,
+        pa.table(
+            {COLUMNS.get(field.name, field.name): [getattr(row, field.name) for row in rows] for field in fields(kind)}
+        ),
     )
 
 
 def _rows(store: Store, ref: Ref) -> Iterable[dict[str, Any]]:
+    fields_by_column = {column: name for name, column in COLUMNS.items()}
     for row in get_table(store, ref).to_pylist():
+        row["variant"] = Precision(row["variant"])
+        row = {fields_by_column.get(name, name): cell for name, cell in row.items()}
         yield {name: np.array(cell, np.float32) if isinstance(cell, list) else cell for name, cell in row.items()}

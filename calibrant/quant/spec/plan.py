@@ -1,10 +1,9 @@
 """The plan: the layers that can be quantized, the variables to observe, and which of them share a scale."""
 
 import math
-from collections.abc import Mapping
 from typing import Literal
 
-from calibrant.quant.spec.precision import Precision
+from calibrant.quant.spec.precision import Precisions
 from calibrant.records import Record
 from calibrant.store.documents import Document
 
@@ -124,10 +123,10 @@ class Plan(Document):
                 users.setdefault(layer.weight, []).append(layer)
         return users
 
-    def int8_share(self, precisions: Mapping[str, Precision]) -> float:
+    def int8_share(self, precisions: Precisions) -> float:
         """The share of weights held in INT8 alone. One that any layer reads in float is stored in float too."""
         sizes = {layer.weight: math.prod(layer.shape) for layer in self.layers}
-        floats = {layer.weight for layer in self.layers if precisions[layer.name] == "float"}
+        floats = {layer.weight for layer in self.layers if not precisions[layer.name].is_quantized}
         return sum(size for name, size in sizes.items() if name not in floats) / (
             sum(sizes.values()) + self.other_weights
         )
