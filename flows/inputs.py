@@ -1,6 +1,5 @@
 """The flow's first steps, which refuse bad input: finding, reading and splitting."""
 
-import importlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from calibrant.graph.signature import Signature, signature_of
 from calibrant.modelio.destination import check_destination
 from calibrant.modelio.load import load_notes, locate_model, model_files
 from calibrant.records import Ref
+from calibrant.runtime.protocol import load_runtime
 from calibrant.store.graphs import get_graph
 from calibrant.targets.table import load_target
 from calibrant.tasks import data, graphs
@@ -61,8 +61,8 @@ def _describe(run: Run, source: Ref) -> tuple[Signature, tuple[str, ...]]:
 def _check_job(run: Run) -> None:
     job = run.job
     metric_source(job.gate.metric)
-    if any(load_target(name).runtime == "openvino" for name in job.target):
-        importlib.import_module("calibrant.runtime.openvino")
+    for name in job.target:
+        load_runtime(load_target(name).runtime)
     if outs := [out for model in job.model for target in job.target if (out := job.out_of(model, target))]:
         read = [path for model in job.model for path in model_files(_model_path(run, model))]
         for spec in (job.data, job.eval):

@@ -14,8 +14,7 @@ from calibrant.graph.constants import tensor_of
 from calibrant.graph.names import Namer
 from calibrant.graph.scopes import is_op, walk
 from calibrant.records import Ref
-from calibrant.runtime.ort import open_graph
-from calibrant.runtime.protocol import session_run
+from calibrant.runtime.ort import open_graph, session_run
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
 

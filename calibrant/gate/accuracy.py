@@ -15,7 +15,7 @@ from calibrant.evaluate.reference import Reference
 from calibrant.gate.shards import replay
 from calibrant.progress import track
 from calibrant.records import Ref
-from calibrant.runtime.protocol import Runtime, open_model
+from calibrant.runtime.protocol import open_model
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
 
@@ -37,7 +37,7 @@ class Accuracy(Document):
 
 
 def measure_accuracy(
-    store: Store, *, emitted: Ref, reference: Ref, runtime: Runtime, metric_source: str = "", shards: Sequence[Ref] = ()
+    store: Store, *, emitted: Ref, reference: Ref, runtime: str, metric_source: str = "", shards: Sequence[Ref] = ()
 ) -> Ref:
     """Runs the emitted file on the reference's rows, or reads what `shards` of them gave.
 

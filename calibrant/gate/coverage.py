@@ -8,7 +8,7 @@ from calibrant.quant.spec.plan import Plan
 from calibrant.quant.spec.precision import Precision
 from calibrant.quant.spec.tags import tagged_names
 from calibrant.records import Record, Ref
-from calibrant.runtime.kernels import integer_kernels
+from calibrant.runtime.protocol import load_runtime
 from calibrant.store.documents import Document
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
@@ -68,7 +68,5 @@ def measure_coverage(store: Store, *, emitted: Ref, plan: Ref, choice: Ref, stat
 
 def _integer_layers(store: Store, emitted: Ref, target: Target) -> set[str]:
     layer_of = tagged_names(get_graph(store, emitted))
-    kernels = integer_kernels(store, emitted, target.runtime)
-    # ONNX Runtime lists a kernel's inputs before its output, and those belong to other layers.
-    own = slice(-1, None) if target.runtime == "onnxruntime" else slice(None)
-    return {layer_of[name] for kernel in kernels for name in (kernel.name, *kernel.aliases[own]) if name in layer_of}
+    kernels = load_runtime(target.runtime).integer_kernels(store, emitted)
+    return {layer_of[name] for kernel in kernels for name in kernel.names if name in layer_of}

@@ -14,7 +14,7 @@ from calibrant.evaluate.reference import Reference
 from calibrant.graph.signature import signature_of
 from calibrant.progress import track
 from calibrant.records import Record, Ref
-from calibrant.runtime.protocol import Runtime, open_model
+from calibrant.runtime.protocol import open_model
 from calibrant.store.objects import Store
 
 
@@ -27,7 +27,7 @@ class HeadToHead(Record):
 
 
 def compare_models(
-    store: Store, *, champion: Path, challenger: Path, reference: Ref, runtime: Runtime, options: GateOptions
+    store: Store, *, champion: Path, challenger: Path, reference: Ref, runtime: str, options: GateOptions
 ) -> HeadToHead | None:
     """None when the champion cannot be judged on these rows: its inputs or outputs are other ones."""
     stored = Reference.get(store, reference)

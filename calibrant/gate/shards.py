@@ -10,11 +10,11 @@ from calibrant.arrays import Array, Feeds
 from calibrant.data.dataset import Dataset
 from calibrant.evaluate.reference import Reference
 from calibrant.records import Ref
-from calibrant.runtime.protocol import Runtime, Session, open_model
+from calibrant.runtime.protocol import Session, open_model
 from calibrant.store.objects import Store
 
 
-def run_shard(store: Store, *, emitted: Ref, reference: Ref, runtime: Runtime, shard: tuple[int, int]) -> Ref:
+def run_shard(store: Store, *, emitted: Ref, reference: Ref, runtime: str, shard: tuple[int, int]) -> Ref:
     """Stores the model's outputs on every n-th batch of the reference. `shard` is (which, of how many)."""
     stored, run = Reference.get(store, reference), open_model(store.path(emitted), runtime)
 

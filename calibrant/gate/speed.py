@@ -3,7 +3,7 @@
 from calibrant.config.gate import TimingOptions
 from calibrant.data.dataset import Dataset
 from calibrant.records import Ref
-from calibrant.runtime.protocol import Runtime, open_model
+from calibrant.runtime.protocol import open_model
 from calibrant.runtime.timing import Speed, compare_speed
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
@@ -14,7 +14,7 @@ LONGER = 3
 class Timing(Document):
     speed: Speed
     min_speedup: float
-    runtime: Runtime
+    runtime: str
     machine: str
     threads: int
     shapes: dict[str, tuple[int, ...]]
@@ -31,7 +31,7 @@ def measure_speed(
     source: Ref,
     emitted: Ref,
     rows: Ref,
-    runtime: Runtime,
+    runtime: str,
     options: TimingOptions,
     min_speedup: float,
     machine: str,

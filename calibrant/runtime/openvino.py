@@ -1,4 +1,4 @@
-"""OpenVINO's CPU device. Imported only when a target asks for it, as it is an extra."""
+"""OpenVINO's CPU device, as a `Runtime`."""
 
 import os
 from pathlib import Path
@@ -8,8 +8,9 @@ import numpy as np
 
 from calibrant.arrays import Array, Feeds
 from calibrant.errors import InputError
-from calibrant.runtime.kernels import Kernel
-from calibrant.runtime.protocol import Session
+from calibrant.records import Ref
+from calibrant.runtime.protocol import Kernel, Session
+from calibrant.store.objects import Store
 
 # Importing OpenVINO reports the import to Intel, unless this is set first.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -22,7 +23,7 @@ except ModuleNotFoundError as error:
 MULTIPLYING_LAYERS = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNCell", "RNNSeq"})
 
 
-def open_model(path: Path, threads: int) -> Session:
+def open_model(path: Path, threads: int, *, spin: bool) -> Session:
     request = _compile(path, threads).create_infer_request()
 
     def run(feeds: Feeds) -> list[Array]:
@@ -31,13 +32,13 @@ def open_model(path: Path, threads: int) -> Session:
     return run
 
 
-def integer_kernels(path: Path) -> list[Kernel]:
+def integer_kernels(store: Store, graph: Ref) -> list[Kernel]:
     kernels = []
-    for node in _compile(path, threads=1).get_runtime_model().get_ordered_ops():
+    for node in _compile(store.path(graph), threads=1).get_runtime_model().get_ordered_ops():
         facts = {key: value.astype(str) for key, value in node.get_rt_info().items()}
         if facts["layerType"] in MULTIPLYING_LAYERS and facts["runtimePrecision"].lower() in ("i8", "u8"):
-            fused = tuple(facts["originalLayersNames"].split(","))
-            kernels.append(Kernel(name=node.get_friendly_name(), op=facts["layerType"], aliases=fused))
+            fused = facts["originalLayersNames"].split(",")
+            kernels.append(Kernel(facts["layerType"], (node.get_friendly_name(), *fused)))
     return kernels
 
 

@@ -1,38 +1,36 @@
-"""One way to run a model, whichever runtime does it."""
+"""One way to run a model, whichever runtime does it. A new runtime is a module and an entry in `RUNTIMES`."""
 
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
-
-import numpy as np
-import onnxruntime as ort
+from typing import NamedTuple, Protocol, cast
 
 from calibrant.arrays import Array, Feeds
-from calibrant.runtime.ort import open_session, session_options
+from calibrant.records import Ref
+from calibrant.store.objects import Store
 
-Runtime = Literal["onnxruntime", "openvino"]
+# Imported only when a target asks for one, as it may be an extra.
+RUNTIMES = {"onnxruntime": "calibrant.runtime.ort", "openvino": "calibrant.runtime.openvino"}
 Session = Callable[[Feeds], list[Array]]
 
 
-def open_model(path: Path, runtime: Runtime, threads: int = 0, *, spin: bool = False) -> Session:
-    """Opens a model file. For timing, `spin` leaves ONNX Runtime's idle threads as a user's session has them."""
-    if runtime == "openvino":
-        from calibrant.runtime import openvino
-
-        return openvino.open_model(path, threads)
-    return session_run(open_session(path, session_options(threads, spin=spin)))
+class Kernel(NamedTuple):
+    op: str
+    names: tuple[str, ...]
+    """Its own, and those of the nodes or results that it stands for: fusion renames nodes."""
 
 
-def session_run(session: ort.InferenceSession) -> Session:
-    return lambda feeds: [_as_array(output) for output in session.run(None, feeds)]
+class Runtime(Protocol):
+    def open_model(self, path: Path, threads: int, *, spin: bool) -> Session:
+        """For timing, `spin` leaves idle threads as a user's session has them."""
+
+    def integer_kernels(self, store: Store, graph: Ref) -> list[Kernel]:
+        """What it really multiplies in integers. A graph that looks quantized may still run in float."""
 
 
-def _as_array(output: Any) -> Array:
-    """Strings, sequences, maps and empty optionals become plain arrays, so that they can be stored and compared."""
-    if isinstance(output, np.ndarray):
-        return output.astype(str) if output.dtype == object else output
-    if not output:
-        return np.empty(0, np.float32)
-    if isinstance(output[0], dict):
-        return np.array([list(row.values()) for row in output], np.float32)
-    return np.concatenate([_as_array(item).ravel() for item in output])
+def load_runtime(name: str) -> Runtime:
+    return cast(Runtime, import_module(RUNTIMES[name]))
+
+
+def open_model(path: Path, runtime: str, threads: int = 0, *, spin: bool = False) -> Session:
+    return load_runtime(runtime).open_model(path, threads, spin=spin)

@@ -68,7 +68,7 @@ def measure_costs(
     planned, seen, fitted = Plan.get(store, plan), Statistics.get(store, statistics), Fitted.get(store, fit)
     static = top_precisions(planned, fitted, STATIC)
     kernels = [layer for layer in planned.layers if static[layer.name] == STATIC]
-    if target.spelling != "operators" or not kernels:
+    if not target.style.names_kernels or not kernels:
         return counted_costs(planned, seen).put(store)
     feeds = Dataset(store, rows).typical_batch(batch_size).feeds
     slow, fast = (

@@ -20,8 +20,8 @@ from calibrant.quant.spec.fit import Fitted, Rounded
 from calibrant.quant.spec.plan import Layer, Plan, Variable
 from calibrant.quant.spec.precision import STATIC
 from calibrant.records import Ref
-from calibrant.runtime.ort import open_graph, session_options
-from calibrant.runtime.protocol import Session, session_run
+from calibrant.runtime.ort import open_graph, session_options, session_run
+from calibrant.runtime.protocol import Session
 from calibrant.runtime.workers import THREADS_EACH
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store

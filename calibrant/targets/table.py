@@ -1,26 +1,44 @@
 """Targets, read from the tables in `conf/targets`."""
 
 from importlib.resources import files
-from typing import Literal
+from json import dumps
+from typing import NamedTuple, Self
 
 import yaml
-from pydantic import Field
+from pydantic import Field, ValidationError, model_validator
 
 from calibrant.config.section import Section
 from calibrant.errors import InputError
+from calibrant.runtime.protocol import RUNTIMES
 
 _TABLES = files("calibrant.conf") / "targets"
+
+
+class Spelling(NamedTuple):
+    """What one way of writing integer layers can do. Its nodes come from its `Emitter`."""
+
+    runtimes: tuple[str, ...]
+    symmetric: tuple[bool, ...]
+    precisions: tuple[str, ...]
+    names_kernels: bool
+    """Whether the graph names ONNX Runtime's kernels: their sums are known, and a Conv's result is 8-bit."""
+
+
+SPELLINGS = {
+    "operators": Spelling(("onnxruntime",), (False,), ("static", "dynamic", "weights"), names_kernels=True),
+    "qdq": Spelling(tuple(RUNTIMES), (False, True), ("static", "weights"), names_kernels=False),
+}
 
 
 class Target(Section):
     """What one runtime wants of an INT8 graph."""
 
     name: str
-    runtime: Literal["onnxruntime", "openvino"]
+    runtime: str
     """Where the emitted model is validated."""
     speed_gated: bool
     """Whether that runtime's speed is the deployed speed."""
-    spelling: Literal["operators", "qdq"]
+    spelling: str
     """Integer operators, or float operators between QuantizeLinear and DequantizeLinear."""
     symmetric: bool
     """int8 activations with zero point 0, in place of uint8 with any zero point."""
@@ -30,13 +48,33 @@ class Target(Section):
     """Whether Conv outputs are quantized too, and stay so through Add, pooling and data movement."""
     skip_factors: bool
     """Whether a skip connection may carry per-channel factors."""
-    precisions: tuple[Literal["static", "dynamic", "weights"], ...] = Field(alias="rungs")
+    precisions: tuple[str, ...] = Field(alias="rungs")
     integer_tables: bool = True
     """Whether a Gather may read INT8 rows. Otherwise it reads the whole table through a DequantizeLinear."""
     skips_passes: tuple[str, ...] = ()
     """Float passes whose result the runtime takes badly. A job leaves out those of all its targets."""
     note: str = ""
     """What every report on this target must say."""
+
+    @property
+    def style(self) -> Spelling:
+        return SPELLINGS[self.spelling]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.spelling not in SPELLINGS:
+            raise ValueError(f"`spelling` must be {' or '.join(SPELLINGS)}, not {self.spelling}")
+        for key, given, allowed in (
+            ("runtime", [self.runtime], self.style.runtimes),
+            ("symmetric", [self.symmetric], self.style.symmetric),
+            ("integer_chains", [self.integer_chains], [self.style.names_kernels]),
+            ("rungs", self.precisions, self.style.precisions),
+        ):
+            if wrong := [each for each in given if each not in allowed]:
+                raise ValueError(f"with {self.spelling}, `{key}` is one of {dumps(allowed)}, not {dumps(wrong[0])}")
+        if not {"static", "weights"} <= set(self.precisions):
+            raise ValueError("`rungs` needs static and weights, where the search starts and ends")
+        return self
 
 
 def target_names() -> tuple[str, ...]:
@@ -46,4 +84,9 @@ def target_names() -> tuple[str, ...]:
 def load_target(name: str) -> Target:
     if name not in target_names():
         raise InputError(f"There is no target {name!r}. Choose one of: {', '.join(target_names())}.")
-    return Target(name=name, **yaml.safe_load((_TABLES / f"{name}.yaml").read_text("utf-8")))
+    try:
+        return Target(name=name, **yaml.safe_load((_TABLES / f"{name}.yaml").read_text("utf-8")))
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
+        raise InputError(f"The table of the target {name} cannot work: {cause}.") from error

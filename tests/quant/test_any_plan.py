@@ -9,8 +9,7 @@ from support.random_graphs import random_model
 
 from calibrant.errors import InputError
 from calibrant.graph.node_runner import open_plainly
-from calibrant.runtime.ort import open_session
-from calibrant.runtime.protocol import session_run
+from calibrant.runtime.ort import open_session, session_run
 from calibrant.search.ladder import obstacle
 from calibrant.search.switched_graph import SwitchedGraph
 from calibrant.store.objects import Store

@@ -7,10 +7,8 @@ import pytest
 from support.gate import normal, put_text
 
 from calibrant.errors import InputError
-from calibrant.runtime.kernels import integer_kernels
-from calibrant.runtime.protocol import open_model
+from calibrant.runtime.protocol import RUNTIMES, load_runtime, open_model
 
-RUNTIMES = ["onnxruntime", "openvino"]
 QUANTIZED = """q = QuantizeLinear(x, s, u) d = DequantizeLinear(q, s, u) w = DequantizeLinear(wq, s, i)
     [dense] h = MatMul(d, w)"""
 WEIGHTS = {
@@ -44,11 +42,11 @@ def test_unread_and_scalar_inputs_and_outputs_of_other_types(store, runtime):
         np.testing.assert_array_equal(output, expected, strict=True)
 
 
-@pytest.mark.parametrize(("runtime", "alias"), [("onnxruntime", "wq"), ("openvino", "dense")])
+@pytest.mark.parametrize(("runtime", "alias"), [("onnxruntime", "h"), ("openvino", "dense")])
 def test_only_integer_kernels_are_counted(store, runtime, alias):
     text = f"g (float[N,128] x) => (float[N,128] y) {{ {QUANTIZED} t = Tanh(h) y = MatMul(t, wf) }}"
-    (kernel,) = integer_kernels(store, put_text(store, text, **WEIGHTS), runtime)
-    assert alias in kernel.aliases
+    (kernel,) = load_runtime(runtime).integer_kernels(store, put_text(store, text, **WEIGHTS))
+    assert alias in kernel.names
     assert not any(store.scratch.iterdir())
 
 
@@ -56,7 +54,7 @@ def test_kernels_in_bodies_are_counted(store):
     text = f"""g (float[N,128] x, bool c) => (float[N,128] y) {{
         y = If(c) <then_branch = a () => (float[N,128] h) {{ {QUANTIZED} }},
                    else_branch = b () => (float[N,128] n) {{ n = Neg(x) }}> }}"""
-    kernels = integer_kernels(store, put_text(store, text, **WEIGHTS), "onnxruntime")
+    kernels = load_runtime("onnxruntime").integer_kernels(store, put_text(store, text, **WEIGHTS))
     assert [kernel.op for kernel in kernels] == ["MatMulIntegerToFloat"]
 
 

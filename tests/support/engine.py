@@ -20,7 +20,7 @@ from calibrant.quant.spec.choice import Choice
 from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.plan import Plan
 from calibrant.quant.spec.precision import Precision
-from calibrant.runtime.kernels import optimized_graph
+from calibrant.runtime.ort import optimized_graph
 from calibrant.runtime.protocol import open_model
 from calibrant.search.ladder import top_precisions
 from calibrant.store.graphs import get_graph

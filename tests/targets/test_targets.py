@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import yaml
 from support.engine import Engine, graph_of, normal
 from support.graphs import ernie, ernie_rows, model_of, operators
 
 from calibrant.errors import InputError
 from calibrant.graph.scopes import is_op, walk
+from calibrant.targets import table
 from calibrant.targets.table import load_target
 
 
@@ -84,3 +86,28 @@ def test_ort_gets_standard_operators_alone(store, make):
 def test_an_unknown_target_is_refused_with_the_known_ones():
     with pytest.raises(InputError, match="openvino, ort-cpu, tensorrt"):
         load_target("tpu")
+
+
+@pytest.mark.parametrize(
+    ("base", "change", "cause"),
+    [
+        ("ort-cpu", {"runtime": "openvino"}, 'with operators, `runtime` .* not "openvino"'),
+        ("ort-cpu", {"symmetric": True}, "with operators, `symmetric` .* not true"),
+        ("ort-cpu", {"integer_chains": False}, "with operators, `integer_chains` .* not false"),
+        ("ort-cpu", {"rungs": ["dynamic", "weights"]}, "needs static and weights"),
+        ("ort-cpu", {"rungs": ["static"]}, "needs static and weights"),
+        ("openvino", {"integer_chains": True}, "with qdq, `integer_chains` .* not true"),
+        ("openvino", {"rungs": ["static", "dynamic", "weights"]}, 'with qdq, `rungs` .* not "dynamic"'),
+        ("openvino", {"runtime": "tpu"}, '`runtime` .*onnxruntime.* not "tpu"'),
+        ("openvino", {"spelling": "words"}, "operators or qdq, not words"),
+        ("openvino", {"symetric": True}, "symetric: Extra"),
+    ],
+)
+def test_a_table_that_cannot_work_is_refused(tmp_path, monkeypatch, base, change, cause):
+    fields = load_target(base).model_dump(mode="json", by_alias=True, exclude={"name"})
+    monkeypatch.setattr(table, "_TABLES", tmp_path)
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(fields))
+    assert load_target("mine").spelling == fields["spelling"]
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(fields | change))
+    with pytest.raises(InputError, match=f"target mine .*{cause}"):
+        load_target("mine")

@@ -69,5 +69,5 @@ class FitContext:
         if not self.target.saturates or is_depthwise(layer):
             return "8-bit"
         # Only ONNX Runtime's own operator is known to pair across kernel positions.
-        unknown = layer.kind == "conv" and layer.shape[1] % 2 and self.target.spelling == "qdq"
+        unknown = layer.kind == "conv" and layer.shape[1] % 2 and not self.target.style.names_kernels
         return "pairs" if self.options.pair_bound and not unknown else "7-bit"

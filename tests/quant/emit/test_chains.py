@@ -5,7 +5,7 @@ import pytest
 from support.engine import Engine, graph_of, normal, uneven
 from support.graphs import operators
 
-from calibrant.runtime.kernels import optimized_graph
+from calibrant.runtime.ort import optimized_graph
 
 SIZES = np.geomspace(0.2, 2, 8, dtype=np.float32)
 WEIGHTS = {
