@@ -1,6 +1,7 @@
 """Small edits that leave a graph valid: names unique, nodes in order, outputs as declared."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from numpy.typing import ArrayLike
 
 from calibrant.graph.names import Namer
 from calibrant.graph.scopes import bodies, is_read, values_read, walk
+
+Operand = ir.Value | ArrayLike | None
+MICROSOFT = "com.microsoft"
 
 
 class Editor:
@@ -27,67 +31,49 @@ class Editor:
         (self.model.graph if graph is None else graph).initializers.add(value)
         return value
 
-    def add(
-        self,
-        op: str,
-        inputs: Sequence[ir.Value | None],
-        *,
-        before: ir.Node | None = None,
-        after: ir.Node | None = None,
-        stem: str = "",
-        **attributes: Any,
-    ) -> ir.Value:
-        """Adds a node with one output, and returns that."""
-        return self.add_node(op, inputs, before=before, after=after, stem=stem, attributes=attributes).outputs[0]
+    def before(self, node: ir.Node, stem: str | None = None) -> "Cursor":
+        assert node.graph is not None
+        return Cursor(self, stem or node.name, node.graph, node)
 
-    def reduce(self, op: str, value: ir.Value, axes: list[int], **arguments: Any) -> ir.Value:
-        """Adds a reduction other than ReduceSum. Opset 18 moved their axes from an attribute to an input."""
-        if self.model.opset_imports[""] < 18:
-            return self.add(op, [value], axes=axes, **arguments)
-        return self.add(op, [value, self.integers(axes, f"{value.name}_axes")], **arguments)
+    def after(self, value: ir.Value, stem: str | None = None) -> "Cursor":
+        """Right where the value is defined, so that all its readers can see what is written."""
+        assert value.graph is not None
+        if (producer := value.producer()) is None:
+            return Cursor(self, stem or value.name, value.graph, next(iter(value.graph), None))
+        return Cursor(self, stem or value.name, value.graph, producer, follows=True)
 
-    def add_node(
-        self,
-        op: str,
-        inputs: Sequence[ir.Value | None],
-        *,
-        before: ir.Node | None = None,
-        after: ir.Node | None = None,
-        graph: ir.Graph | None = None,
-        stem: str = "",
-        outputs: int = 1,
-        domain: str = "",
-        attributes: dict[str, Any] | None = None,
-    ) -> ir.Node:
-        """Adds a node beside another, or else at the end of `graph` (by default the main one)."""
-        stem = stem or op
-        values = [ir.Value(name=self.namer.fresh(stem)) for _ in range(outputs)]
-        name = self.namer.fresh(f"{stem}/{op}")
-        node = ir.node(op, inputs, attributes, domain=domain, outputs=values, name=name)
-        if before is not None:
-            before.prepend(node)
-        elif after is not None:
-            after.append(node)
-        else:
-            (self.model.graph if graph is None else graph).append(node)
-        return node
+    def at_end(self, graph: ir.Graph | None, stem: str | None) -> "Cursor":
+        assert graph is not None
+        return Cursor(self, stem, graph, None)
 
-    def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Makes every reader of `old` read `new`, but for the node that makes `new`. Graph outputs keep their names."""
-        maker = new.producer()
-        for reader, index in old.uses():
+    def replace(
+        self, old: ir.Value, new: ir.Value, *, uses: Iterable[tuple[ir.Node, int]] | None = None, rename: bool = False
+    ) -> None:
+        """Makes the readers of `old` (or just these `uses`) read `new`, but for the node that makes `new`.
+
+        Where `old` is a graph's output, or with `rename`, its name, type and shape go along. An input keeps its name.
+        """
+        maker, graph = new.producer(), old.graph
+        for reader, index in old.uses() if uses is None else uses:
             if reader is not maker:
                 reader.replace_input_with(index, new)
-        if old.is_graph_output():
-            self._replace_output(old, new)
+        if graph is not None and old.is_graph_output():
+            # An output is made by a node of its own graph, and has one name.
+            if maker is None or new.graph is not graph or new.is_graph_output():
+                new = self.at_end(graph, old.name)("Identity", new)
+            for index, output in enumerate(graph.outputs):
+                if output is old:
+                    graph.outputs[index] = new
+        elif not rename:
+            return
+        new.type, new.shape = old.type or new.type, old.shape
+        if old.name and not old.is_graph_input():
+            old.name, new.name = self.namer.fresh(f"{old.name}_replaced"), old.name
 
     def take_over(self, old: ir.Value, new: ir.Value) -> None:
-        """Gives `new` the readers, name and shape of `old`, and prunes the nodes that made `old`."""
-        name, producer = old.name, old.producer()
-        assert producer is not None
-        self.replace(old, new)
-        self.prune(producer)
-        new.name, new.type, new.shape = name, old.type, old.shape
+        """Replaces and renames, and then prunes the nodes that made `old`."""
+        self.replace(old, new, rename=True)
+        self.release(old)
 
     def replace_by_constants(self, node: ir.Node, tensors: Sequence[ir.TensorProtocol]) -> None:
         """Puts initializers in the node's place, under the names of its outputs."""
@@ -126,22 +112,56 @@ class Editor:
         node.replace_input_with(index, value)
         self.release(old)
 
+    def add_node(self, op: str, inputs: list[ir.Value], graph: ir.Graph) -> ir.Node:
+        return self.at_end(graph, op).node(op, *inputs)
+
     def integers(self, numbers: ArrayLike, stem: str) -> ir.Value:
         """A new INT64 initializer, as for a shape or axes."""
         return self.constant(np.array(numbers, np.int64), stem)
 
-    def _replace_output(self, old: ir.Value, new: ir.Value) -> None:
-        graph = old.graph
-        assert graph is not None
-        # An output is made by a node of its own graph, and has one name.
-        if new.producer() is None or new.graph is not graph or new.is_graph_output():
-            new = self.add_node("Identity", [new], graph=graph, stem=old.name or "").outputs[0]
-        name, old.name = old.name, self.namer.fresh(f"{old.name}_replaced")
-        new.name = name
-        new.type, new.shape = old.type or new.type, old.shape
-        for index, output in enumerate(graph.outputs):
-            if output is old:
-                graph.outputs[index] = new
+
+@dataclass
+class Cursor:
+    """Writes a run of nodes at one place: `write("Mul", x, 2.0)`. `Editor.before`, `after` and `at_end` give one."""
+
+    editor: Editor
+    stem: str | None
+    graph: ir.Graph
+    anchor: ir.Node | None
+    follows: bool = False
+
+    def __call__(self, op: str, *operands: Operand, **attributes: Any) -> ir.Value:
+        return self.node(op, *operands, **attributes).outputs[0]
+
+    def node(self, op: str, *operands: Operand, outputs: int = 1, domain: str = "", **attributes: Any) -> ir.Node:
+        """A domain that the model lacks, such as `MICROSOFT`, is imported at version 1."""
+        inputs, fresh, stem = [self.constant(each) for each in operands], self.editor.namer.fresh, self.stem or op
+        values = [ir.Value(name=fresh(stem)) for _ in range(outputs)]
+        node = ir.node(op, inputs, attributes, domain=domain, outputs=values, name=fresh(f"{stem}/{op}"))
+        self.editor.model.opset_imports.setdefault(domain, 1)
+        if self.anchor is None:
+            self.graph.append(node)
+        elif self.follows:
+            self.anchor.append(node)
+            self.anchor = node
+        else:
+            self.anchor.prepend(node)
+        return node
+
+    def constant(self, operand: Operand, role: str = "constant") -> ir.Value | None:
+        """An operand that is no value becomes an initializer, in FP32 if it is of floats."""
+        if operand is None or isinstance(operand, ir.Value):
+            return operand
+        array = np.asarray(operand)
+        return self.editor.constant(
+            array.astype(np.float32) if array.dtype.kind == "f" else array, f"{self.stem}_{role}"
+        )
+
+    def reduce(self, op: str, value: ir.Value, axes: list[int], **attributes: Any) -> ir.Value:
+        """The axes were an attribute until opset 18, and for ReduceSum until 13."""
+        if self.editor.model.opset_imports[""] < (13 if op == "ReduceSum" else 18):
+            return self(op, value, axes=axes, **attributes)
+        return self(op, value, axes, **attributes)
 
 
 def detach(node: ir.Node) -> list[ir.Value]:

@@ -82,8 +82,7 @@ def _cut(value: ir.Value, row: Row, reader: ir.Node, editor: Editor) -> ir.Value
     stem = f"{value.name}_row"
     if (array := constant_of(value)) is not None:
         return editor.constant(array.take([row.position], row.axis), stem)
-    position = editor.integers([row.position], "row")
-    return editor.add("Gather", [value, position], before=reader, stem=stem, axis=row.axis)
+    return editor.before(reader, stem)("Gather", value, [row.position], axis=row.axis)
 
 
 def _select_first(selector: ir.Node, axis: int, rank: int, editor: Editor) -> None:

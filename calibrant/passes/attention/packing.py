@@ -1,7 +1,5 @@
 """Nodes that gather the tokens which attention reads into `[1, tokens, width]`, and spread them out again."""
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
@@ -23,17 +21,17 @@ class Packer:
 
     def __init__(self, editor: Editor, mask: Mask, example: ir.Value, before: ir.Node) -> None:
         """`example` is any `[batch, sequence, width]` value that is known before the node, as the mask must be."""
-        self._editor, self._before = editor, before
+        self._editor, self._write = editor, editor.before(before, "tokens")
         self._splits: dict[int, ir.Value] = {}
         self._merges: dict[int, ir.Value] = {}
-        grid = self._add("Shape", example, end=2)
-        later = self._add("Slice", self._add("Expand", self._attended(mask), grid), [1], [2**62], [1])
-        self._kept = self._add("Pad", later, [0, 1, 0, 0], 1)
-        kept = self._add("Reshape", self._kept, [-1])
-        self._length = self._add("Gather", grid, 1)
-        self._places = self._add("NonZero", kept)
+        grid = self._write("Shape", example, end=2)
+        later = self._write("Slice", self._write("Expand", self._attended(mask), grid), [1], [2**62], [1])
+        self._kept = self._write("Pad", later, [0, 1, 0, 0], 1)
+        kept = self._write("Reshape", self._kept, [-1])
+        self._length = self._write("Gather", grid, 1)
+        self._places = self._write("NonZero", kept)
         # A dropped token gets the slot of the one before it: any finite numbers will do.
-        self._slots = self._add("Reshape", self._add("Sub", self._add("CumSum", kept, 0), 1), grid)
+        self._slots = self._write("Reshape", self._write("Sub", self._write("CumSum", kept, 0), 1), grid)
 
     def pack(self, value: ir.Value, width: int, before: ir.Node) -> ir.Value:
         return self._gather(value, width, self._places, before)
@@ -44,55 +42,42 @@ class Packer:
     def unpack_heads(self, packed: ir.Value, heads: int, width: int) -> ir.Value:
         """Gives `[batch, heads, sequence, width]` in the one copy that a Transpose would have made."""
         if heads not in self._splits:
-            firsts = self._add("Mul", self._add("Unsqueeze", self._slots, [1]), heads)
-            self._splits[heads] = self._add("Add", firsts, np.arange(heads)[:, None])
+            firsts = self._write("Mul", self._write("Unsqueeze", self._slots, [1]), heads)
+            self._splits[heads] = self._write("Add", firsts, np.arange(heads)[:, None])
         return _marked(self._gather(packed, width, self._splits[heads]), heads)
 
     def pack_heads(self, value: ir.Value, heads: int, width: int, before: ir.Node) -> ir.Value:
         """The reverse of `unpack_heads`."""
         if heads not in self._merges:
-            places = self._add("Unsqueeze", self._places, [2])
-            other_heads = self._add("Mul", self._add("Div", places, self._length), heads - 1)
-            offsets = self._add("Mul", self._add("Add", other_heads, np.arange(heads)), self._length)
-            self._merges[heads] = self._add("Add", places, offsets)
+            places = self._write("Unsqueeze", self._places, [2])
+            other_heads = self._write("Mul", self._write("Div", places, self._length), heads - 1)
+            offsets = self._write("Mul", self._write("Add", other_heads, np.arange(heads)), self._length)
+            self._merges[heads] = self._write("Add", places, offsets)
         gathered = _marked(self._gather(value, width, self._merges[heads], before), heads)
-        return self._reshape(gathered, [1, -1, heads * width])
+        return self._editor.after(gathered)("Reshape", gathered, [1, -1, heads * width])
 
     def blank(self, output: ir.Value, rank: int) -> None:
         """Makes a graph's `[batch, sequence, ...]` output zero at the dropped tokens."""
-        kept = self._add("Unsqueeze", self._kept, range(2, rank)) if rank > 2 else self._kept
-        factor = self._add("Cast", kept, to=int(output.dtype or ir.DataType.FLOAT))
-        readers = output.uses()
-        self._editor.replace(output, self._editor.add("Mul", [output, factor], stem=f"{output.name}_blanked"))
-        for reader, index in readers:
-            reader.replace_input_with(index, output)
+        kept = self._write("Unsqueeze", self._kept, range(2, rank)) if rank > 2 else self._kept
+        factor = self._write("Cast", kept, to=int(output.dtype or ir.DataType.FLOAT))
+        blanked = self._editor.at_end(output.graph, f"{output.name}_blanked")("Mul", output, factor)
+        self._editor.replace(output, blanked, uses=())
 
     def _attended(self, mask: Mask) -> ir.Value:
         """1 for each key that some query of some head attends to, and else 0."""
         added = mask.tensor
         if mask.fill is not None:
-            added = self._add("Where", added, *(self._float(number) for number in mask.fill))
-        least = self._add("Sub", self._greatest(added, [3], keepdims=1), self._float(MASKED_BY))
-        attended = self._add("Cast", self._add("GreaterOrEqual", added, least), to=int(ir.DataType.FLOAT))
-        return self._add("Cast", self._greatest(attended, [1, 2], keepdims=0), to=int(ir.DataType.INT64))
-
-    def _greatest(self, value: ir.Value, axes: list[int], keepdims: int) -> ir.Value:
-        return self._editor.reduce("ReduceMax", value, axes, before=self._before, stem="tokens", keepdims=keepdims)
-
-    def _float(self, number: float) -> ir.Value:
-        return self._editor.constant(np.float32(number), "tokens_level")
+            added = self._write("Where", added, *map(float, mask.fill))
+        least = self._write("Sub", self._write.reduce("ReduceMax", added, [3], keepdims=1), MASKED_BY)
+        attended = self._write("Cast", self._write("GreaterOrEqual", added, least), to=int(ir.DataType.FLOAT))
+        return self._write(
+            "Cast", self._write.reduce("ReduceMax", attended, [1, 2], keepdims=0), to=int(ir.DataType.INT64)
+        )
 
     def _gather(self, value: ir.Value, width: int, indices: ir.Value, before: ir.Node | None = None) -> ir.Value:
-        rows = self._reshape(value, [-1, width], before)
-        return self._editor.add("Gather", [rows, indices], after=rows.producer(), stem=f"{value.name}_tokens")
-
-    def _reshape(self, value: ir.Value, shape: list[int], before: ir.Node | None = None) -> ir.Value:
-        inputs = [value, self._editor.integers(shape, "tokens_shape")]
-        return self._editor.add("Reshape", inputs, before=before, after=value.producer(), stem=f"{value.name}_rows")
-
-    def _add(self, op: str, *operands: Any, **attributes: Any) -> ir.Value:
-        inputs = [x if isinstance(x, ir.Value) else self._editor.integers(x, "tokens_index") for x in operands]
-        return self._editor.add(op, inputs, before=self._before, stem="tokens", **attributes)
+        stem = f"{value.name}_tokens"
+        write = self._editor.after(value, stem) if before is None else self._editor.before(before, stem)
+        return write("Gather", write("Reshape", value, [-1, width]), indices)
 
 
 def _marked(gathered: ir.Value, heads: int) -> ir.Value:

@@ -41,19 +41,12 @@ def remove_nan_guards(model: ir.Model, store: Store) -> None:
 
 
 def _unhide(editor: Editor, mask: ir.Value, before: ir.Node) -> Unhidden:
-    stem = f"{mask.name}_visible"
-    lowest, zero = (editor.constant(np.float32(number), f"{stem}_level") for number in (-np.inf, 0))
-    greatest = editor.reduce("ReduceMax", mask, [-1], before=before, stem=stem, keepdims=1)
-    visible = editor.add("Greater", [greatest, lowest], before=before, stem=stem)
-    return (
-        editor.add("Where", [visible, mask, zero], before=before, stem=stem),
-        editor.add("Cast", [visible], before=before, stem=stem, to=int(ir.DataType.FLOAT)),
-    )
+    write = editor.before(before, f"{mask.name}_visible")
+    visible = write("Greater", write.reduce("ReduceMax", mask, [-1], keepdims=1), -np.inf)
+    return write("Where", visible, mask, 0.0), write("Cast", visible, to=int(ir.DataType.FLOAT))
 
 
 def _use(editor: Editor, attention: Attention, add: ir.Node, mask: ir.Value, factor: ir.Value) -> None:
     add.replace_input_with(list(add.inputs).index(attention.masks[0].tensor), mask)
     context = attention.context.outputs[0]
-    editor.replace(
-        context, editor.add("Mul", [context, factor], after=attention.context, stem=f"{context.name}_visible")
-    )
+    editor.replace(context, editor.after(context, f"{context.name}_visible")("Mul", context, factor))

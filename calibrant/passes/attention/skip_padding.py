@@ -216,9 +216,7 @@ class _Rewriter:
         split = self.packer.unpack_heads(value, *heads)
         if order == HEADS_FIRST_TURNED:
             # Runtimes fold this one into the MatMul.
-            split = self.editor.add(
-                "Transpose", [split], before=transpose, stem=f"{split.name}_turned", perm=[0, 1, 3, 2]
-            )
+            split = self.editor.before(transpose, f"{split.name}_turned")("Transpose", split, perm=[0, 1, 3, 2])
         self.editor.take_over(transpose.outputs[0], split)
         return True
 

@@ -79,7 +79,7 @@ def _to_input_like_data(editor: Editor, node: ir.Node, attribute: str, index: in
             value = _constant(
                 editor, node, attribute, _take(node, attribute), (data.dtype or ir.DataType.FLOAT).numpy()
             )
-        _set_input(node, index, value if data.dtype else editor.add("CastLike", [value, data], before=node))
+        _set_input(node, index, value if data.dtype else editor.before(node)("CastLike", value, data))
 
 
 def _refuse(_: Editor, node: ir.Node) -> None:
@@ -148,10 +148,10 @@ def _softmax_13(editor: Editor, node: ir.Node) -> None:
     node.attributes.add(ir.AttrInt64("axis", -1))
     if axis == -1 or (data.shape is not None and axis == len(data.shape) - 1):
         return
-    stem = result.name or ""
-    shape = editor.add("Shape", [data], before=node, stem=f"{stem}_shape")
-    node.replace_input_with(0, editor.add("Flatten", [data], before=node, stem=f"{stem}_rows", axis=axis))
-    restore = editor.add_node("Reshape", [result, shape], after=node, stem=stem, attributes={"allowzero": 1})
+    write = editor.before(node, f"{result.name}_rows")
+    shape = write("Shape", data)
+    node.replace_input_with(0, write("Flatten", data, axis=axis))
+    restore = editor.after(result).node("Reshape", result, shape, allowzero=1)
     inherit(restore, node)
     editor.replace(result, restore.outputs[0])
     result.shape = None

@@ -84,11 +84,10 @@ class _Simplifier:
         if (dim, rank) not in self.lengths:
             if rank:
                 value, axis = self.input_axes[dim]
-                first = self.model.graph[0]
-                length = self.editor.add("Shape", [value], before=first, stem="length", start=axis, end=axis + 1)
+                length = self.editor.after(value, "length")("Shape", value, start=axis, end=axis + 1)
             else:
                 vector = self._length(dim, 1)
-                length = self.editor.add("Squeeze", [vector], after=vector.producer(), stem="length")
+                length = self.editor.after(vector, "length")("Squeeze", vector)
             self.lengths[dim, rank] = length
         return self.lengths[dim, rank]
 
@@ -102,7 +101,7 @@ class _Simplifier:
         if not source or not merged or merged[1:] != source[-2:] or result != (*source[:-2], *merged[:0:-1]):
             return False
         order = [*range(len(source) - 2), len(source) - 1, len(source) - 2]
-        turned = self.editor.add_node("Transpose", merge.inputs[:1], before=node, attributes={"perm": order})
+        turned = self.editor.before(node, "Transpose").node("Transpose", merge.inputs[0], perm=order)
         self.known.visit(turned)
         self._replace(node, turned.outputs[0])
         return True

@@ -25,7 +25,7 @@ def widen_fp16(model: ir.Model, store: Store) -> None:
         if port.is_graph_input():
             _widen_input(editor, port)
         elif producer_of(port, "Cast") is None or use_count(port):
-            _narrow_output(editor, port)
+            editor.replace(port, editor.at_end(model.graph, f"{port.name}_fp16")("Cast", port, to=int(HALF)), uses=())
     kept = {*model.graph.inputs, *model.graph.outputs}
     for graph in scopes(model.graph):
         for value in defined_values(graph):
@@ -39,16 +39,9 @@ def widen_fp16(model: ir.Model, store: Store) -> None:
 def _widen_input(editor: Editor, port: ir.Value) -> None:
     reads = [use for use in port.uses() if not is_op(use.node, "Cast")]
     if reads:
-        wide = editor.add("Cast", [port], before=editor.model.graph[0], stem=f"{port.name}_fp32", to=int(FLOAT))
+        wide = editor.after(port, f"{port.name}_fp32")("Cast", port, to=int(FLOAT))
         for reader, index in reads:
             reader.replace_input_with(index, wide)
-
-
-def _narrow_output(editor: Editor, port: ir.Value) -> None:
-    readers = port.uses()
-    editor.replace(port, editor.add("Cast", [port], stem=f"{port.name}_fp16", to=int(HALF)))
-    for reader, index in readers:
-        reader.replace_input_with(index, port)
 
 
 def _widen_value(store: Store, value: ir.Value) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from math import isclose
+from typing import Any
 
 import onnx_ir as ir
 
@@ -47,7 +48,7 @@ def result_of(y: ir.Value, wanted: Polynomial, x: ir.Value) -> ir.Value | None:
     return next((value for value in _successors(y) if equals(value, wanted, x, y)), None)
 
 
-def fuse(editor: Editor, result: ir.Value, op: str, inputs: list[ir.Value], **attributes: str | float) -> None:
+def fuse(editor: Editor, result: ir.Value, op: str, inputs: list[ir.Value], **attributes: Any) -> None:
     """Computes the result by one node, which inherits from the nodes between the inputs and the result."""
     last = result.producer()
     assert last is not None
@@ -56,7 +57,7 @@ def fuse(editor: Editor, result: ir.Value, op: str, inputs: list[ir.Value], **at
         for value in node.inputs:
             if value is not None and value not in inputs and (producer := value.producer()) is not None:
                 replaced += [] if producer in replaced else [producer]
-    fused = editor.add_node(op, inputs, before=last, stem=f"{result.name}_fused", attributes=attributes)
+    fused = editor.before(last, f"{result.name}_fused").node(op, *inputs, **attributes)
     inherit(fused, *reversed(replaced))
     editor.take_over(result, fused.outputs[0])
 

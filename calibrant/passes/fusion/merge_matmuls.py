@@ -37,15 +37,13 @@ def _merge(editor: Editor, store: Store, layers: list[ir.Node]) -> None:
     weights = [np.asarray(constant_of(layer.inputs[1])) for layer in layers]
     results, biases = zip(*map(_biased, layers, weights), strict=True)
     weight = editor.constant(stored_constant(store, np.hstack(weights)), f"{stem}_weight")
-    merged = editor.add_node("MatMul", [first.inputs[0], weight], before=first, stem=stem)
+    write = editor.before(first, stem)
+    merged = write.node("MatMul", first.inputs[0], weight)
     inherit(merged, *layers)
     whole = merged.outputs[0]
     if (bias := np.hstack(biases)).any():
-        whole = editor.add("Add", [whole, editor.constant(bias, f"{stem}_bias")], before=first, stem=stem)
-    widths = editor.integers([len(bias) for bias in biases], f"{stem}_widths")
-    split = editor.add_node(
-        "Split", [whole, widths], before=first, stem=stem, outputs=len(layers), attributes={"axis": -1}
-    )
+        whole = write("Add", whole, editor.constant(bias, f"{stem}_bias"))
+    split = write.node("Split", whole, [len(bias) for bias in biases], outputs=len(layers), axis=-1)
     for result, part in zip(results, split.outputs, strict=True):
         editor.take_over(result, part)
 

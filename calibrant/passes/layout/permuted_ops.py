@@ -70,8 +70,8 @@ def respell(editor: Editor, node: ir.Node, order: Order) -> None:
             editor.rewire(node, 1, editor.integers(reduced, stem))
     elif is_op(node, "Shape"):
         wanted = editor.integers(order[node.attributes.get_int("start", 0) : node.attributes.get_int("end")], stem)
-        lengths = editor.add("Shape", node.inputs, before=node, stem=stem)
-        editor.take_over(node.outputs[0], editor.add("Gather", [lengths, wanted], before=node, stem=stem))
+        write = editor.before(node, stem)
+        editor.take_over(node.outputs[0], write("Gather", write("Shape", *node.inputs), wanted))
 
 
 def _keeps_rank(reduction: ir.Node) -> bool:

@@ -214,8 +214,7 @@ class _Sinker:
     def _convert_operand(self, node: ir.Node, index: int, order: Order) -> None:
         value = operand(node, index)
         if (missing := len(order) - (rank_of(value) or 0)) and not _is_numbers(value):
-            axes = self.editor.integers(range(missing), f"{value.name}_axes")
-            value = self.editor.add("Unsqueeze", [value, axes], before=node, stem=f"{value.name}_wide")
+            value = self.editor.before(node, f"{value.name}_wide")("Unsqueeze", value, range(missing))
         self.editor.rewire(node, index, self._transposed(value, inverse(order)))
 
     def _convert_stack(self, node: ir.Node, port: AgnosticPort, order: Order) -> None:
@@ -228,15 +227,11 @@ class _Sinker:
 
     def _transposed(self, value: ir.Value, order: Order) -> ir.Value:
         """The value transposed, right where it is defined."""
-        stem, graph, producer = f"{value.name}_transposed", value.graph, value.producer()
-        assert graph is not None
+        stem = f"{value.name}_transposed"
         if _is_numbers(value):
             array = np.array(constant_of(value), ndmin=len(order), copy=None).transpose(order)
-            return self.editor.constant(stored_constant(self.store, np.ascontiguousarray(array)), stem, graph)
-        first = graph[0] if producer is None and len(graph) else None
-        result = self.editor.add_node(
-            "Transpose", [value], after=producer, before=first, graph=graph, stem=stem, attributes={"perm": order}
-        ).outputs[0]
+            return self.editor.constant(stored_constant(self.store, np.ascontiguousarray(array)), stem, value.graph)
+        result = self.editor.after(value, stem)("Transpose", value, perm=order)
         result.type, result.shape = value.type, _permuted(value.shape, order)
         return result
 

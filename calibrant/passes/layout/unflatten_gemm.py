@@ -49,14 +49,13 @@ def _unflatten(gemm: ir.Node, known: Symbolic, editor: Editor, store: Store) -> 
     if len(result) < 3 or result[-1] != outer or target is None:
         return False
 
-    stem = gemm.name or ""
     if source != wanted:
-        rows = editor.add("Reshape", [rows, editor.integers(target, "shape")], before=gemm)
+        rows = editor.before(gemm, "Reshape")("Reshape", rows, target)
     if transposed:
         weight = editor.constant(stored_constant(store, np.asarray(constant_of(weight)).T), f"{weight.name}_transposed")
-    layer = [editor.add_node("MatMul", [rows, weight], before=gemm, stem=stem)]
+    layer = [editor.before(gemm).node("MatMul", rows, weight)]
     if bias is not None:
-        layer.append(editor.add_node("Add", [layer[0].outputs[0], bias], before=gemm, stem=f"{stem}_biased"))
+        layer.append(editor.before(gemm, f"{gemm.name}_biased").node("Add", layer[0].outputs[0], bias))
     for node in layer:
         inherit(node, gemm)
         known.visit(node)

@@ -67,7 +67,7 @@ class Probe:
         while scope in self._owners:
             path.insert(0, scope)
             scope = self._owners[scope].graph
-        entering = [self._editor.add("SequenceEmpty", [], before=self._owners[path[0]], dtype=int(dtype))]
+        entering = [self._editor.before(self._owners[path[0]], "seen")("SequenceEmpty", dtype=int(dtype))]
         for body in path:
             owner, sequence = self._owners[body], entering[-1]
             if owner.op_type == "Loop":
@@ -100,11 +100,10 @@ class Probe:
         node.outputs[-1].name = self._editor.namer.fresh("seen")
         for index in range(len(node.outputs) - 1, place, -1):
             old, new = node.outputs[index - 1], node.outputs[index]
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-            name, old.name = old.name, self._editor.namer.fresh("seen")
-            new.name, new.type, new.shape, old.type, old.shape = name, old.type, old.shape, None, None
-            self._named[name or ""] = new
+            self._named[old.name or ""] = new
+            self._editor.replace(old, new, rename=True)
+            old.name, old.type, old.shape = self._editor.namer.fresh("seen"), None, None
         return node.outputs[place]
 
     def _append(self, graph: ir.Graph | None, op: str, inputs: list[ir.Value]) -> ir.Value:
-        return self._editor.add_node(op, inputs, graph=graph, stem="seen").outputs[0]
+        return self._editor.at_end(graph, "seen")(op, *inputs)

@@ -18,7 +18,6 @@ from calibrant.quant.emit.conversions import (
     normalize,
     quantize_tokens,
 )
-from calibrant.quant.emit.cursor import Cursor, reroute
 from calibrant.quant.plan.folding import UNCHANGED, Change, Sink
 from calibrant.quant.plan.scale_groups import RESCALING
 from calibrant.quant.spec.encoding import Encoding
@@ -56,7 +55,7 @@ class EightBit:
     def integers(self, index: int, value: ir.Value | None) -> ir.Value:
         if index not in self._integers:
             normalized = self._normalize(index, value)
-            write, encoding = self._after(normalized), self._encodings[index]
+            write, encoding = self._editor.after(normalized), self._encodings[index]
             if encoding.sides:
                 opset = self._editor.model.opset_imports[""]
                 self._integers[index], self.token_scales[index] = quantize_tokens(write, normalized, encoding, opset)
@@ -71,7 +70,7 @@ class EightBit:
     @cached_property
     def one(self) -> ir.Value:
         """A 1 that is not folded away: ONNX Runtime fuses MatMulInteger only with a product of two scales."""
-        write = Cursor(self._editor, "one", before=self._editor.model.graph[0])
+        write = self._editor.before(self._editor.model.graph[0], "one")
         # Each reader of a DequantizeLinear would get a copy of its own.
         return write("Abs", write("DequantizeLinear", np.uint8(1), 1.0, np.uint8(0)))
 
@@ -80,11 +79,11 @@ class EightBit:
         value = operand(reader)
         if value.graph is not reader.graph:
             # Runtimes fuse within one scope alone, and ONNX Runtime fails to load what it cannot fuse here.
-            write, grid = Cursor(self._editor, reader.name, before=reader), self.grid(index)
+            write, grid = self._editor.before(reader), self.grid(index)
             return write("DequantizeLinear", write("QuantizeLinear", self._normalize(index, value), *grid), *grid)
         if index not in self._simulated:
             integers = self.integers(index, value)
-            self._simulated[index] = self._after(integers)("DequantizeLinear", integers, *self.grid(index))
+            self._simulated[index] = self._editor.after(integers)("DequantizeLinear", integers, *self.grid(index))
         return self._simulated[index]
 
     def make_native(
@@ -94,20 +93,19 @@ class EightBit:
         variable, encoding = self._plan.variables[index], self._encodings[index]
         factors, shifts = change
         changed = replace(encoding, factors=encoding.factors / factors, shifts=(encoding.shifts - shifts) / factors)
-
-        def write_copy() -> ir.Value:
-            write = self._after(integers)
-            self._integers[index] = clamp_integers(write, integers, variable, encoding, clamp)
-            return dequantize(write, self._integers[index], variable, changed)
-
-        reroute(self._values[variable.value], write_copy)
+        value, write = self._values[variable.value], self._editor.after(integers)
+        uses = value.uses()
+        self._integers[index] = clamp_integers(write, integers, variable, encoding, clamp)
+        copy = dequantize(write, self._integers[index], variable, changed)
+        self._editor.replace(value, copy, uses=uses, rename=True)
+        copy.type = ir.TensorType(ir.DataType.FLOAT)
         integers.type = self._integers[index].type = ir.TensorType(ir.DataType.UINT8)
 
     def wire_outputs(self, link: Link) -> None:
         if link.kind in RESCALING:
             result = self._nodes[link.node].outputs[0]
             # The operator's own readers must not take the QuantizeLinear along when they are rerouted.
-            quantize = self._after(result).node("QuantizeLinear", None, *self.grid(link.outputs[0]))
+            quantize = self._editor.after(result).node("QuantizeLinear", None, *self.grid(link.outputs[0]))
             self.make_native(link.outputs[0], quantize.outputs[0], link.clamp)
             quantize.replace_input_with(0, result)
         else:
@@ -124,7 +122,7 @@ class EightBit:
             integers = self.integers(index, node.inputs[slot])
             if link.kind in RESCALING:
                 # ONNX Runtime fuses these three into QLinearAdd or QLinearAveragePool.
-                integers = Cursor(self._editor, node.name, before=node)("DequantizeLinear", integers, *self.grid(index))
+                integers = self._editor.before(node)("DequantizeLinear", integers, *self.grid(index))
             node.replace_input_with(slot, integers)
         for body, index in zip(ends, link.inputs[len(slots) :], strict=True):
             place = port.body_output or 0
@@ -142,7 +140,7 @@ class EightBit:
     def wire_skip(self, link: Link) -> None:
         """With Q and DQ, an Add reads the 8-bit copy that a Conv has anyway, so the float one need not be kept."""
         node = self._nodes[link.node]
-        write = partial(denormalize, Cursor(self._editor, node.name, before=node))
+        write = partial(denormalize, self._editor.before(node))
         for slot, index in enumerate(link.inputs):
             if index in self._simulated:
                 node.replace_input_with(
@@ -153,11 +151,8 @@ class EightBit:
         assert value is not None
         if index not in self._normalized:
             variable, encoding = self._plan.variables[index], self._encodings[index]
-            self._normalized[index] = normalize(self._after(value), value, variable, encoding)
+            self._normalized[index] = normalize(self._editor.after(value), value, variable, encoding)
         return self._normalized[index]
-
-    def _after(self, value: ir.Value) -> Cursor:
-        return Cursor.following(self._editor, value)
 
 
 def _follows_max_pool(value: ir.Value | None) -> bool:

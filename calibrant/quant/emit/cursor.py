@@ -1,51 +1,21 @@
-"""Writes a run of nodes at one place in a graph."""
+"""On its way out: use `Editor.before`, `after` and `replace`."""
 
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike
 
-from calibrant.graph.edit import Editor
+from calibrant.graph import edit
 
-Operand = ir.Value | ArrayLike | None
+Operand = edit.Operand
 
 
-class Cursor:
-    """Operands that are not values become initializers."""
+class Cursor(edit.Cursor):
+    def __init__(self, editor: edit.Editor, stem: str | None, *, before: ir.Node):
+        super().__init__(**vars(editor.before(before, stem)))
 
-    def __init__(
-        self, editor: Editor, stem: str | None, *, before: ir.Node | None = None, after: ir.Node | None = None
-    ):
-        self._editor, self._stem, self._before, self._after = editor, stem or "", before, after
-
-    @classmethod
-    def following(cls, editor: Editor, value: ir.Value) -> "Cursor":
-        """Right where the value is defined, so that all its readers can see what is written."""
-        assert value.graph is not None
-        if (producer := value.producer()) is None:
-            return cls(editor, value.name, before=value.graph[0])
-        return cls(editor, value.name, after=producer)
-
-    def constant(self, operand: Operand, role: str = "constant") -> ir.Value | None:
-        if operand is None or isinstance(operand, ir.Value):
-            return operand
-        array = np.asarray(operand)
-        return self._editor.constant(
-            array.astype(np.float32) if array.dtype.kind == "f" else array, f"{self._stem}_{role}"
-        )
-
-    def node(self, op: str, *operands: Operand, outputs: int = 1, **attributes: Any) -> ir.Node:
-        inputs = [self.constant(operand) for operand in operands]
-        where: dict[str, Any] = {"before": self._before, "after": self._after}
-        node = self._editor.add_node(op, inputs, stem=self._stem, outputs=outputs, attributes=attributes, **where)
-        if self._after is not None:
-            self._after = node
-        return node
-
-    def __call__(self, op: str, *operands: Operand, **attributes: Any) -> ir.Value:
-        return self.node(op, *operands, **attributes).outputs[0]
+    @staticmethod
+    def following(editor: edit.Editor, value: ir.Value) -> edit.Cursor:
+        return editor.after(value)
 
 
 def reroute(old: ir.Value, write: Callable[[], ir.Value]) -> ir.Value:

@@ -4,13 +4,12 @@ import onnx_ir as ir
 
 from calibrant.graph.edit import Editor
 from calibrant.graph.scopes import input_at, is_op, walk
-from calibrant.quant.emit.cursor import Cursor
 
 
 def spell_out_resizes(editor: Editor) -> None:
     for node in walk(editor.model.graph):
         if is_op(node, "Resize") and "axes" in node.attributes and _treats_axes_apart(node):
-            write, slot = Cursor(editor, node.name, before=node), 2 if input_at(node, 3) is None else 3
+            write, slot = editor.before(node), 2 if input_at(node, 3) is None else 3
             unchanged = write("Shape", node.inputs[0])
             if slot == 2:
                 unchanged = write("Expand", 1.0, write("Shape", unchanged))
