@@ -57,8 +57,7 @@ class EightBit:
             normalized = self._normalize(index, value)
             write, encoding = self._editor.after(normalized), self._encodings[index]
             if encoding.sides:
-                opset = self._editor.model.opset_imports[""]
-                self._integers[index], self.token_scales[index] = quantize_tokens(write, normalized, encoding, opset)
+                self._integers[index], self.token_scales[index] = quantize_tokens(write, normalized, encoding)
             elif self._target.spelling == "operators" and _follows_max_pool(normalized):
                 # ONNX Runtime would move the QuantizeLinear before the MaxPool, which is then thirty times slower.
                 scale, zero_point = self.grid(index)

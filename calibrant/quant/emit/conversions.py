@@ -6,11 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.arrays import Array
-from calibrant.quant.emit.cursor import Cursor
+from calibrant.graph.edit import Cursor
 from calibrant.quant.spec.encoding import MIDDLE, TOP, Encoding
 from calibrant.quant.spec.plan import Clamp, Variable
-
-AXES_AS_INPUT = 18
 
 
 def by_channel(variable: Variable, figures: Array) -> Array:
@@ -33,18 +31,12 @@ def normalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Enco
     return write("Mul", value, by_channel(variable, 1 / encoding.factors)) if encoding.has_factors else value
 
 
-def quantize_tokens(write: Cursor, value: ir.Value, encoding: Encoding, opset: int) -> tuple[ir.Value, ir.Value]:
+def quantize_tokens(write: Cursor, value: ir.Value, encoding: Encoding) -> tuple[ir.Value, ir.Value]:
     """For a dynamic encoding: the integers, and the scale of each token."""
-
-    def reach(op: str, levels: int) -> ir.Value:
-        return write(
-            "Mul", write(op, value, [-1]) if opset >= AXES_AS_INPUT else write(op, value, axes=[-1]), 1 / levels
-        )
-
     least, zero_point = grid_of(encoding)
-    scales = write("Max", reach("ReduceMax", TOP - encoding.zero_point), least)
+    scales = write("Max", write("Mul", write.reduce("ReduceMax", value, [-1]), 1 / (TOP - encoding.zero_point)), least)
     if encoding.sides == 2:
-        scales = write("Max", scales, reach("ReduceMin", -encoding.zero_point))
+        scales = write("Max", scales, write("Mul", write.reduce("ReduceMin", value, [-1]), 1 / -encoding.zero_point))
     # With a scale for each row of a matrix, QuantizeLinear is as fast as with one, and saves a division.
     listed = write("Reshape", scales, [-1])
     zero_points = write("Expand", zero_point, write("Shape", listed))

@@ -6,9 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.arrays import Floats
-from calibrant.graph.edit import Editor
+from calibrant.graph.edit import Cursor, Editor, Operand
 from calibrant.graph.scopes import sole_reader
-from calibrant.quant.emit.cursor import Cursor, Operand, reroute
 from calibrant.quant.emit.weights import HeldWeight
 from calibrant.quant.spec.plan import Layer
 from calibrant.quant.spec.tags import tag
@@ -29,7 +28,7 @@ class Site:
 
     @property
     def write(self) -> Cursor:
-        return Cursor(self.editor, self.layer.node, before=self.node)
+        return self.editor.before(self.node)
 
     def turned(self, weight: ir.Value) -> ir.Value:
         """[inputs, outputs]. Runtimes transpose a constant at load."""
@@ -43,7 +42,7 @@ def bias_node(layer: Layer, node: ir.Node) -> ir.Node:
     return last
 
 
-def set_bias(editor: Editor, layer: Layer, node: ir.Node, bias: ir.Value | None) -> ir.Node | None:
+def set_bias(editor: Editor, layer: Layer, node: ir.Node, bias: ir.Value | None) -> ir.Node:
     """Gives the node that adds it."""
     last, product = bias_node(layer, node), node.outputs[0]
     if layer.op != "MatMul":
@@ -53,7 +52,8 @@ def set_bias(editor: Editor, layer: Layer, node: ir.Node, bias: ir.Value | None)
     elif layer.has_bias:
         last.replace_input_with(int(last.inputs[0] is product), bias)
     else:
-        return reroute(product, lambda: Cursor.following(editor, product)("Add", product, bias)).producer()
+        last = editor.after(product).node("Add", product, bias)
+        editor.replace(product, last.outputs[0], rename=True)
     return last
 
 

@@ -8,7 +8,6 @@ from calibrant.graph.edit import Editor
 from calibrant.graph.scopes import input_at, is_op, sole_reader, values_by_name, walk
 from calibrant.passes.canonical.remove_dead_code import remove_dead_code
 from calibrant.quant.emit.activations import EightBit
-from calibrant.quant.emit.cursor import Cursor
 from calibrant.quant.emit.layers import Site, float_operator, integer_conv, integer_matmul
 from calibrant.quant.emit.resizing import spell_out_resizes
 from calibrant.quant.emit.weights import HeldWeight, variant_for
@@ -133,7 +132,7 @@ class _Emitter:
         note_rescaled(self.editor.model, layer.name, name, *self.changes[layer.name])
 
     def _change_constants(self, node: ir.Node, encoding: Encoding) -> None:
-        write = Cursor(self.editor, node.name, before=node)
+        write = self.editor.before(node)
         slot = int(tensor_of(node.inputs[1]) is not None)
         node.replace_input_with(
             slot, write.constant(np.asarray(constant_of(node.inputs[slot])) / encoding.factors, "scale")
@@ -149,7 +148,7 @@ class _Emitter:
         if not precision.is_quantized and layer.name not in self.changes:
             tag(node, layer.name)
         elif layer.kind == "table" and self.target.integer_tables:
-            rows = self.weights[layer.weight].rows(Cursor(self.editor, layer.node, before=node), node.inputs[1])
+            rows = self.weights[layer.weight].rows(self.editor.before(node), node.inputs[1])
             self.editor.take_over(node.outputs[0], rows)
         elif layer.kind in ("table", "stored"):
             node.replace_input_with(layer.slot, self.weights[layer.weight].floats)

@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.arrays import Floats
-from calibrant.graph.edit import Editor
-from calibrant.quant.emit.cursor import Cursor
+from calibrant.graph.edit import Cursor, Editor
 from calibrant.quant.spec.fit import Fitted, Rounded
 from calibrant.quant.spec.matrices import along_inputs, along_outputs
 from calibrant.quant.spec.plan import Layer
@@ -56,7 +55,7 @@ class HeldWeight:
     @cached_property
     def floats(self) -> ir.Value:
         """Made in the main graph, where runtimes compute it once, at load."""
-        write = Cursor.following(self.editor, self.integers)
+        write = self.editor.after(self.integers)
         scales, *factors = multipliers(self.owner, self.rounded)
         if self.target.spelling == "qdq":
             weight = self.dequantized(write, self.rounded.scales)
