@@ -18,6 +18,7 @@ from calibrant.targets.table import load_target
 from calibrant.tasks import data, graphs
 from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.run import Run
+from calibrant.tracking.registry import fetch_model
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,7 @@ def _model_path(run: Run, model: str) -> Path:
     if model == IN_MEMORY:
         return Path(str(run.in_memory["model"]))
     if _is_registered(model):
-        fetch = "calibrant.tracking.registry:fetch_model"
-        return Path(run.once(model, lambda: run.tracker.call(fetch, uri=model)))
+        return run.once(model, lambda: run.tracker.call(fetch_model, uri=model))
     return run.once(model, lambda: locate_model(model))
 
 

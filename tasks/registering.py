@@ -2,8 +2,6 @@
 
 import hashlib
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 
 from prefect.client.schemas.objects import State
 
@@ -28,20 +26,13 @@ from calibrant.tasks import quantization
 from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.run import Run
 from calibrant.tasks.step import Step, as_task
+from calibrant.tracking.registry import Champion, fetch_model, find_alias, record_decision, register_version
+from calibrant.tracking.scheduled_runs import log_drift
 
-REGISTRY = "calibrant.tracking.registry"
 # What a serving model's scales were fitted on, by the names of its run's steps.
 FITTED = ("check-passes", "plan", "fit")
 
 drift_step = Step("drift", measure_drift)
-
-
-@dataclass(frozen=True)
-class Champion:
-    version: int
-    run_id: str | None
-    source: str | None
-    """A digest of the FP32 model's files. None for a version that Calibrant did not register."""
 
 
 def report_drift(lineage: Lineage, model: str, target: str) -> None:
@@ -75,8 +66,8 @@ def register(lineage: Lineage, model: str, target: str, *, after: State[None]) -
     """Follows `publish`. A model that failed the gate is not registered, and the alias stays."""
     run = lineage.run
     outcome, name = run.outcomes[model, target], run.job.registered_name(model, target)
-    if drift := lineage.artifacts.get("drift"):
-        run.tracker.call("calibrant.tracking.scheduled_runs:log_drift", run_id=outcome.mlflow_run_id, drift=drift)
+    if outcome.mlflow_run_id and (drift := lineage.artifacts.get("drift")):
+        run.tracker.call(log_drift, run_id=outcome.mlflow_run_id, drift=drift)
     if not (name and outcome.passed):
         return
     progress.announce(lineage.task_run_name("register"))
@@ -95,9 +86,10 @@ def register(lineage: Lineage, model: str, target: str, *, after: State[None]) -
 
 def _register(lineage: Lineage, model: str, target: str, name: str) -> Registration:
     run, outcome, alias = lineage.run, lineage.run.outcomes[model, target], lineage.run.job.registry.alias
+    assert outcome.mlflow_run_id and outcome.model_uri
     source = _source_digest(run, outcome.step("load-model").key)
     version = run.tracker.call(
-        f"{REGISTRY}:register_version",
+        register_version,
         name=name,
         model_uri=outcome.model_uri,
         run_id=outcome.mlflow_run_id,
@@ -116,7 +108,7 @@ def _register(lineage: Lineage, model: str, target: str, name: str) -> Registrat
     place = "takes" if decision.promote else "keeps" if champion and champion.version == version else "does not take"
     message = f"Version {version} of {name} {place} the alias {alias}: {decision.reason}."
     run.tracker.call(
-        f"{REGISTRY}:record_decision",
+        record_decision,
         run_id=outcome.mlflow_run_id,
         name=name,
         version=version,
@@ -135,7 +127,7 @@ def _challenge(lineage: Lineage, target: str, serving: str, same_source: bool) -
         with suppress(InputError):
             contest = compare_models(
                 run.store,
-                champion=Path(run.tracker.call(f"{REGISTRY}:fetch_model", uri=serving)),
+                champion=run.tracker.call(fetch_model, uri=serving),
                 challenger=run.store.path(made["emit"]),
                 reference=made["reference"],
                 runtime=load_target(target).runtime,
@@ -145,8 +137,7 @@ def _challenge(lineage: Lineage, target: str, serving: str, same_source: bool) -
 
 
 def _champion(run: Run, name: str) -> Champion | None:
-    found = run.tracker.call(f"{REGISTRY}:find_alias", name=name, alias=run.job.registry.alias)
-    return Champion(**found) if found else None
+    return run.tracker.call(find_alias, name=name, alias=run.job.registry.alias)
 
 
 def _source_digest(run: Run, load_key: str) -> str:

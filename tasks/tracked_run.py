@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 from prefect import State
 from prefect.runtime import flow_run
@@ -19,13 +19,14 @@ from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.publishing import judged_outcome
 from calibrant.tasks.step import as_task
 from calibrant.tracking.contents import gather
+from calibrant.tracking.runs import Opened, close_run, open_run
 
 
 class TrackedRuns:
     def __init__(self, shared: Lineage, model: str) -> None:
         self._run, self._model, self._created = shared.run, model, datetime.now(UTC)
         self._lineages = dict.fromkeys(self._run.job.target, shared)
-        self._opened: dict[str, Future[Any]] = {}
+        self._opened: dict[str, Future[Opened]] = {}
 
     def __enter__(self) -> Self:
         self._opened = {target: self._open(target) for target in self._lineages}
@@ -65,13 +66,13 @@ class TrackedRuns:
                     self._opened[target].result()
                     self._close(outcome)
 
-    def _open(self, target: str) -> Future[Any]:
+    def _open(self, target: str) -> Future[Opened]:
         job = self._run.job
         apart = [name for name, among in ((job.title_of(self._model), job.model), (target, job.target)) if among[1:]]
         return self._run.tracker.send(
-            "calibrant.tracking.runs:open_run",
+            open_run,
             name=" ".join([job.name, *apart]),
-            settings=job.model_copy(update={"model": (self._model,), "target": (target,)}),
+            job=job.model_copy(update={"model": (self._model,), "target": (target,)}),
             tags={"prefect.flow_run_id": flow_run.id, "prefect.flow_run_url": flow_run.ui_url},
             started=self._created.timestamp(),
         )
@@ -81,12 +82,12 @@ class TrackedRuns:
         # An outage when the run began may be over by now.
         if isinstance(self._opened[target].exception(), TrackingError):
             self._opened[target] = self._open(target)
-        outcome = outcome.model_copy(update=self._opened[target].result())
+        opened = self._opened[target].result()
+        outcome = outcome.model_copy(update=opened._asdict())
         facts = {"model": outcome.model, "target": target, "status": outcome.status, "steps": outcome.steps}
         record = {"id": outcome.mlflow_run_id, "job": run.job.name, "created": self._created, **facts}
         save_run(run.store, RunRecord.model_validate(record))
         with TemporaryDirectory(dir=run.store.scratch) as folder:
-            model_uri = run.tracker.call(
-                "calibrant.tracking.runs:close_run", **gather(run.store, outcome, Path(folder))
-            )
+            contents = gather(run.store, outcome, Path(folder))
+            model_uri = run.tracker.call(close_run, run_id=opened.mlflow_run_id, outcome=outcome, contents=contents)
         run.outcomes[self._model, target] = outcome.model_copy(update={"model_uri": model_uri})

@@ -9,6 +9,7 @@ from calibrant.servers.prefect_server import connected, prefect_server
 from calibrant.store.objects import Store
 from calibrant.tracking.location import mlflow_folder
 from calibrant.tracking.process import Tracker
+from calibrant.tracking.stale import close_stale_runs
 
 # Tests never reach a developer's own servers or home.
 for variable in ("CALIBRANT_HOME", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "PREFECT_API_KEY"):
@@ -25,7 +26,7 @@ def new_home(tmp_path_factory):
     """Makes empty homes whose MLflow database has its tables: making those takes longer than a tiny run."""
     template = tmp_path_factory.mktemp("template")
     with closing(Tracker(template)) as tracker:
-        tracker.call("calibrant.tracking.stale:close_stale_runs")
+        tracker.call(close_stale_runs)
 
     def make():
         home = tmp_path_factory.mktemp("home")

@@ -17,6 +17,7 @@ from calibrant.store.claims import ClaimingStore
 from calibrant.store.runs import RunRecord, all_runs
 from calibrant.store.verify import existing_store, stored_refs
 from calibrant.tracking.process import Tracker
+from calibrant.tracking.registry import fetch_model, find_alias
 
 Found = TypeVar("Found")
 
@@ -63,7 +64,7 @@ class Artifact:
 def resolve(text: str, home: Path) -> Path | StoredRun | Artifact:
     if text.startswith(REGISTRY):
         with closing(Tracker(home)) as tracker:
-            return Path(tracker.call("calibrant.tracking.registry:fetch_model", uri=text))
+            return tracker.call(fetch_model, uri=text)
     path = Path(text).expanduser()
     if text.startswith(SCHEME):
         return locate_model(text)
@@ -86,8 +87,8 @@ def registered_run(uri: str, home: Path) -> StoredRun:
     if not alias:
         raise InputError(f"Name a registered model by its alias, such as {REGISTRY}{name.partition('/')[0]}@champion.")
     with closing(Tracker(home)) as tracker:
-        version = tracker.call("calibrant.tracking.registry:find_alias", name=name, alias=alias)
-    runs = [run for run in all_runs(store) if version and run.id == version["run_id"]]
+        version = tracker.call(find_alias, name=name, alias=alias)
+    runs = [run for run in all_runs(store) if version and run.id == version.run_id]
     if not runs:
         raise InputError(f"No run of this home made {uri}. Check the name, the alias and --home.")
     return StoredRun(store, runs[0])

@@ -5,15 +5,15 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
 
 from calibrant.errors import CalibrantError, InputError
+from calibrant.store.logs import open_log
 
 LOOPBACK = "127.0.0.1"
-LOG_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,7 @@ def server_child(module: str, port: int, folder: Path, environment: Mapping[str,
     except OSError as error:
         raise InputError(f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another.") from None
     log = folder / "server.log"
-    if log.exists() and log.stat().st_size > LOG_BYTES:
-        with suppress(FileNotFoundError):
-            log.replace(log.with_suffix(".old"))
-    with listener, log.open("ab") as output:
+    with listener, open_log(log) as output:
         url = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(listener.fileno()), *flags],

@@ -19,32 +19,28 @@ from calibrant.report.page import render_report
 from calibrant.results import Outcome, StepUse
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import REF_PATTERN, Store
+from calibrant.tracking.runs import Contents, ModelFile
 
 DIGESTS = {"load-model": "model", "load-data": "data", "load-eval": "eval", "emit": "int8"}
 USES = {"load-data": "calibration", "load-eval": "evaluation"}
 
 
-def gather(store: Store, outcome: Outcome, folder: Path) -> dict[str, object]:
-    """Writes a run's files below `folder`, and gives the arguments of `runs.close_run`."""
+def gather(store: Store, outcome: Outcome, folder: Path) -> Contents:
+    """Writes a run's files below `folder`."""
     made = {step.name: step.artifact for step in outcome.steps}
     _write_files(store, outcome, folder / "run")
     model = None
     if outcome.passed:
         file = write_model(store, made["emit"], folder / "model" / "model.onnx")[0]
-        model = {"file": file, "ports": signature_of(get_graph(store, made["emit"])), "artifact": made["emit"]}
-    return {
-        "outcome": outcome,
-        "files": folder / "run",
-        "model": model,
-        # Of the content as it was read, so the same rows have the same digest whatever their file is called.
-        "digests": {name: Path(made[step]).stem for step, name in DIGESTS.items() if step in made},
-        "datasets": [
-            {"name": DIGESTS[step], "path": store.path(ref), "use": USES[step], "rows": len(_row_numbers(store, ref))}
-            for step, ref in made.items()
-            if step in USES
-        ],
-        "curves": list(_curves(Choice.get(store, made["search"]))) if "search" in made else [],
-    }
+        signature = signature_of(get_graph(store, made["emit"]))
+        ports = ([(p.name, p.dtype, p.shape) for p in side] for side in (signature.inputs, signature.outputs))
+        model = ModelFile(file, made["emit"], *ports)
+    # Of the content as it was read, so the same rows have the same digest whatever their file is called.
+    digests = {name: Path(made[step]).stem for step, name in DIGESTS.items() if step in made}
+    read = [(DIGESTS[step], USES[step], ref) for step, ref in made.items() if step in USES]
+    datasets = [(name, store.path(ref), use, len(_row_numbers(store, ref))) for name, use, ref in read]
+    curves = list(_curves(Choice.get(store, made["search"]))) if "search" in made else []
+    return Contents(folder / "run", model, digests, datasets, curves)
 
 
 def _curves(choice: Choice) -> Iterator[tuple[str, float, int]]:

@@ -5,10 +5,8 @@ flavor's description is written here, beside the file as it is. A test holds it 
 """
 
 import platform
-from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import yaml
@@ -17,14 +15,17 @@ from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema, TensorSpec
 
+from calibrant.tracking.runs import ModelFile, Tensor
+
 ENVIRONMENTS = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
 
 
-def log_model(client: MlflowClient, run_id: str, file: Path, ports: Mapping[str, Any], tags: dict[str, str]) -> str:
-    """Gives the logged model's id. The file is in a folder of its own, and `ports` is its `Signature` as JSON."""
-    experiment, folder = client.get_run(run_id).info.experiment_id, file.parent
+def log_model(client: MlflowClient, run_id: str, model: ModelFile, target: str) -> str:
+    """Gives the logged model's id."""
+    experiment, folder = client.get_run(run_id).info.experiment_id, model.path.parent
+    tags = {"calibrant.target": target, "calibrant.artifact": model.artifact}
     logged = client.create_logged_model(experiment, "model", run_id, tags)
-    inputs, outputs = _schema(ports["inputs"]), _schema(ports["outputs"])
+    inputs, outputs = _schema(model.inputs), _schema(model.outputs)
     description = Model(
         logged.artifact_location,
         run_id,
@@ -35,9 +36,9 @@ def log_model(client: MlflowClient, run_id: str, file: Path, ports: Mapping[str,
     )
     python = platform.python_version()
     runtime = {"onnx_version": version("onnx"), "providers": ["CPUExecutionProvider"], "onnx_session_options": None}
-    description.add_flavor("onnx", data=file.name, code=None, **runtime)
+    description.add_flavor("onnx", data=model.path.name, code=None, **runtime)
     loading = {"loader_module": "mlflow.onnx", "python_version": python, "env": ENVIRONMENTS}
-    description.add_flavor("python_function", data=file.name, **loading)
+    description.add_flavor("python_function", data=model.path.name, **loading)
     description.save(folder / "MLmodel")
     _write_environments(folder, python)
     client.log_model_artifacts(logged.model_id, str(folder))
@@ -55,12 +56,12 @@ def _write_environments(folder: Path, python: str) -> None:
     (folder / ENVIRONMENTS["virtualenv"]).write_text(yaml.safe_dump(virtual))
 
 
-def _schema(ports: list[dict[str, Any]]) -> Schema | None:
+def _schema(ports: list[Tensor]) -> Schema | None:
     """MLflow can describe only tensors of a known rank."""
     specs: list[ColSpec | TensorSpec] = []
-    for port in ports:
-        if port["shape"] is None:
+    for name, dtype, shape in ports:
+        if shape is None:
             return None
-        shape = tuple(size if isinstance(size, int) else -1 for size in port["shape"])
-        specs.append(TensorSpec(np.dtype(str if port["dtype"] == "object" else port["dtype"]), shape, port["name"]))
+        sizes = tuple(size if isinstance(size, int) else -1 for size in shape)
+        specs.append(TensorSpec(np.dtype(str if dtype == "object" else dtype), sizes, name))
     return Schema(specs) if specs else None

@@ -2,53 +2,67 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-
-from mlflow import MlflowClient
-from mlflow.entities.model_registry import ModelVersion
-from mlflow.exceptions import MlflowException
-from mlflow.store.artifact.utils.models import get_model_name_and_version
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from calibrant.errors import InputError, redact
 from calibrant.store.objects import Store
-from calibrant.tracking.downloads import onnx_file
 from calibrant.tracking.location import tracking_uri
-from calibrant.tracking.retention import note_registration
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities.model_registry import ModelVersion
 
 SOURCE_TAG, ARTIFACT_TAG, DECISION_TAG = "calibrant.source", "calibrant.artifact", "calibrant.decision"
 # MLflow answers a missing alias with the second code.
 NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 
 
-def fetch_model(client: MlflowClient, store: Store, *, uri: str) -> str:
+class Champion(NamedTuple):
+    version: int
+    run_id: str | None
+    source: str | None
+    """A digest of the FP32 model's files. None for a version that Calibrant did not register."""
+
+
+def fetch_model(client: "MlflowClient", store: Store, *, uri: str) -> Path:
     """The ONNX file that a `models:/` address names at this moment."""
-    with _named_in_registry(uri):
-        parts = get_model_name_and_version(client, uri)
-        # A model that was deleted and registered again counts its versions from 1.
-        created = (client.get_model_version if parts[1:] else client.get_logged_model)(*parts).creation_timestamp
-    return str(onnx_file(store, "models:/" + "/".join(map(str, parts)), created))
+    from calibrant.tracking.downloads import onnx_file
+
+    found: list[ModelVersion] = []
+    with _ignoring(*NOT_FOUND):
+        match uri.removeprefix("models:/").split("/"):
+            case [name, number] if number.isdecimal():
+                found = [client.get_model_version(name, number)]
+            case [name, stage] if stage:
+                found = client.get_latest_versions(name, None if stage.lower() == "latest" else [stage])
+            case [aliased] if "@" in aliased:
+                found = [client.get_model_version_by_alias(*aliased.rsplit("@", 1))]
+            case [model_id] if model_id:
+                return onnx_file(store, uri, client.get_logged_model(model_id).creation_timestamp)
+    if not found:
+        raise InputError(
+            f"MLflow has no model {uri}. Write it as models:/name@alias or models:/name/3, "
+            "and check MLFLOW_TRACKING_URI."
+        )
+    newest = max(found, key=lambda version: int(version.version))
+    # A model that was deleted and registered again counts its versions from 1.
+    return onnx_file(store, f"models:/{newest.name}/{newest.version}", newest.creation_timestamp)
 
 
-def find_alias(client: MlflowClient, store: Store, *, name: str, alias: str) -> dict[str, Any] | None:
-    """The version that holds the alias, as the fields of a `Champion`."""
-    try:
+def find_alias(client: "MlflowClient", store: Store, *, name: str, alias: str) -> Champion | None:
+    with _ignoring(*NOT_FOUND):
         version = client.get_model_version_by_alias(name, alias)
-    except MlflowException as error:
-        if error.error_code in NOT_FOUND:
-            return None
-        raise
-    return {"version": int(version.version), "run_id": version.run_id, "source": version.tags.get(SOURCE_TAG)}
+        return Champion(int(version.version), version.run_id, version.tags.get(SOURCE_TAG))
+    return None
 
 
 def register_version(
-    client: MlflowClient, store: Store, *, name: str, model_uri: str, run_id: str, source: str, artifact: str
+    client: "MlflowClient", store: Store, *, name: str, model_uri: str, run_id: str, source: str, artifact: str
 ) -> int:
     """Gives the version that holds this model. One that is there already is not registered twice."""
-    try:
+    with _ignoring("RESOURCE_ALREADY_EXISTS"):
         client.create_registered_model(name)
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
-            raise
     for version in _versions(client, f"tags.`{ARTIFACT_TAG}` = '{artifact}' and tags.`{SOURCE_TAG}` = '{source}'"):
         if version.name == name:
             return int(version.version)
@@ -58,7 +72,7 @@ def register_version(
 
 
 def record_decision(
-    client: MlflowClient, store: Store, *, run_id: str, name: str, version: int, alias: str | None, message: str
+    client: "MlflowClient", store: Store, *, run_id: str, name: str, version: int, alias: str | None, message: str
 ) -> None:
     """Moves the alias, if one is given, and says why on the run and on a version that is new."""
     if alias:
@@ -69,12 +83,22 @@ def record_decision(
         client.set_model_version_tag(name, str(version), DECISION_TAG, message)
 
 
-def registered_runs(client: MlflowClient, store: Store) -> list[str]:
+def registered_runs(client: "MlflowClient", store: Store) -> list[str]:
     """Versions that were registered by hand count too."""
     return [version.run_id for version in _versions(client) if version.run_id]
 
 
-def _versions(client: MlflowClient, condition: str | None = None) -> Iterator[ModelVersion]:
+def registrations_folder(store: Store) -> Path:
+    """For each run whose model was registered, a file that names the MLflow store."""
+    return store.root / "registered"
+
+
+def note_registration(store: Store, run_id: str, registry: str) -> None:
+    registrations_folder(store).mkdir(exist_ok=True)
+    (registrations_folder(store) / run_id).write_text(registry)
+
+
+def _versions(client: "MlflowClient", condition: str | None = None) -> Iterator["ModelVersion"]:
     page = client.search_model_versions(condition)
     yield from page
     while page.token:
@@ -83,13 +107,11 @@ def _versions(client: MlflowClient, condition: str | None = None) -> Iterator[Mo
 
 
 @contextmanager
-def _named_in_registry(uri: str) -> Iterator[None]:
+def _ignoring(*codes: str) -> Iterator[None]:
+    from mlflow.exceptions import MlflowException
+
     try:
         yield
     except MlflowException as error:
-        if error.error_code not in NOT_FOUND and not error.message.startswith(("Not a proper", "No versions")):
+        if error.error_code not in codes:
             raise
-        raise InputError(
-            f"MLflow has no model {uri}. Write it as models:/name@alias or models:/name/3, "
-            "and check MLFLOW_TRACKING_URI."
-        ) from error

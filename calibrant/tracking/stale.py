@@ -2,18 +2,21 @@
 
 import socket
 import time
+from typing import TYPE_CHECKING
 
 import psutil
-from mlflow import MlflowClient
-from mlflow.entities import Run
 
 from calibrant.store.objects import Store
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 # Another machine's processes cannot be seen, and a container's host name is gone with it.
 LONGEST_RUN_SECONDS = 7 * 24 * 3600
 
 
-def close_stale_runs(client: MlflowClient, store: Store) -> list[str]:
+def close_stale_runs(client: "MlflowClient", store: Store) -> list[str]:
     """Gives the ids of the runs that it marked as killed."""
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
     running = client.search_runs(experiments, "attributes.status = 'RUNNING' and tags.`calibrant.host` != ''")
@@ -23,7 +26,7 @@ def close_stale_runs(client: MlflowClient, store: Store) -> list[str]:
     return stale
 
 
-def _is_alive(run: Run) -> bool:
+def _is_alive(run: "Run") -> bool:
     tags = run.data.tags
     if tags["calibrant.host"] != socket.gethostname():
         return bool(time.time() - run.info.start_time / 1000 < LONGEST_RUN_SECONDS)

@@ -1,16 +1,14 @@
 """The other end of `Tracker`: `python -m calibrant.tracking.worker HOME`."""
 
-import json
+import logging
 import os
-import pkgutil
 import sys
 from contextlib import suppress
 from functools import cache, partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-from pydantic_core import to_json
-
-from calibrant.errors import exit_code_of, explain
+from calibrant.errors import InputError, TrackingError, explain
 from calibrant.imports import quick_imports
 from calibrant.store.claims import ClaimingStore
 from calibrant.tracking.location import home_database, tracking_uri
@@ -20,26 +18,28 @@ PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3", "MLFLOW_HTTP_REQUEST_BACKOFF
 
 
 def main(home: Path) -> None:
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     os.environ.update(PATIENCE | dict(os.environ))
     with quick_imports():
-        from calibrant.tracking import client, runs
+        from calibrant.tracking import client, onnx_flavor, runs  # noqa: F401 (loaded before they are needed)
 
         connect, store = cache(partial(client.connect, home)), ClaimingStore(home)
         # The home's own database is opened while the parent is still starting. A failure comes again with a request.
         if tracking_uri(home) == home_database(home):
-            with suppress(Exception):
+            try:
                 connect()
-    for line in sys.stdin.buffer:
-        try:
-            function, arguments = json.loads(line)
-            answer = to_json({"result": pkgutil.resolve_name(function)(connect(), store, **arguments)})
-        except Exception as error:
-            answer = to_json({"error": explain(error), "exit_code": exit_code_of(error)})
-        with suppress(BrokenPipeError):
-            answers.write(answer + b"\n")
+            except Exception:
+                logging.exception("The home's database did not open.")
     # The pipe closes when the parent ends, even by `kill -9`.
+    with suppress(EOFError, OSError), Connection(os.dup(sys.stdin.fileno())) as pipe:
+        while True:
+            function, arguments = pipe.recv()
+            try:
+                answer = function(connect(), store, **arguments)
+            except Exception as error:
+                logging.exception("%s failed.", function.__name__)
+                answer = (InputError if isinstance(error, InputError) else TrackingError)(explain(error))
+            pipe.send(answer)
     for run_id in runs.unfinished:
         connect().set_terminated(run_id, "KILLED")
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from calibrant.config.operations import ScheduleOptions
 from calibrant.errors import InputError
-from calibrant.flows.serve.jobs import gc_flow, job_flow
+from calibrant.flows.scheduled import gc_flow, job_flow
 from calibrant.flows.serve.timetable import GC_NAME, Timetable, deployment_name
 
 

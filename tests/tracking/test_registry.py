@@ -9,11 +9,11 @@ from support.serving import mlflow_of, mlflow_runs
 
 from calibrant.config.operations import RetentionOptions
 from calibrant.errors import InputError
-from calibrant.flows.serve.jobs import job_flow
+from calibrant.flows.scheduled import job_flow
 from calibrant.store.objects import Store
 from calibrant.tracking.location import home_database
-from calibrant.tracking.registry import fetch_model
-from calibrant.tracking.retention import note_registration, sweep_home
+from calibrant.tracking.registry import fetch_model, note_registration
+from calibrant.tracking.retention import sweep_home
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The flows that `calibrant serve` deploys. They import the engine only once they run."""
+"""The flows that `calibrant serve` deploys. Stored deployments name them by this module, so it must not move."""
 
 import hashlib
 import logging
@@ -24,9 +24,9 @@ from calibrant.results import Result
 from calibrant.store.served import end_with_serve
 from calibrant.store.steps import step_key
 from calibrant.tasks.run import Run, open_run
+from calibrant.tracking.registry import find_alias
 from calibrant.tracking.retention import sweep_home
-
-MEMORY = "calibrant.tracking.scheduled_runs"
+from calibrant.tracking.scheduled_runs import last_settled, mark_settled
 
 
 @flow(name=JOB_FLOW, persist_result=False)
@@ -66,13 +66,13 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def _run_if_changed(run: Run, *, force: bool) -> State[Any]:
     job_digest = hashlib.sha256(f"{run.job.name}/{run.job.registry.name}".encode()).hexdigest()
-    asked = run.tracker.send(f"{MEMORY}:last_settled", experiment=run.job.tracking.experiment, job=job_digest)
+    asked = run.tracker.send(last_settled, experiment=run.job.tracking.experiment, job=job_digest)
     inputs, last = _inputs_digest(run), asked.result()
-    if not force and inputs and last and last["inputs"] == inputs:
-        if last["error"]:
-            raise GateError(f"Nothing has changed since the MLflow run {last['run_id']}. {last['error']}")
+    if not force and inputs and last and last.inputs == inputs:
+        if last.error:
+            raise GateError(f"Nothing has changed since the MLflow run {last.run_id}. {last.error}")
         if _is_delivered(run):
-            return Completed(name=UNCHANGED, message=f"Nothing has changed since the MLflow run {last['run_id']}.")
+            return Completed(name=UNCHANGED, message=f"Nothing has changed since the MLflow run {last.run_id}.")
 
     def settle(result: Result) -> None:
         # A slow moment of the machine must not count against the model for ever.
@@ -80,7 +80,8 @@ def _run_if_changed(run: Run, *, force: bool) -> State[Any]:
             check.name == "speed" and check.mark == "FAIL" for each in result.outcomes for check in each.checks
         )
         seen = "" if was_slow else inputs or ""
-        run.tracker.call(f"{MEMORY}:mark_settled", run_id=result.mlflow_run_id, job=job_digest, inputs=seen)
+        assert result.mlflow_run_id
+        run.tracker.call(mark_settled, run_id=result.mlflow_run_id, job=job_digest, inputs=seen)
 
     from calibrant.flows.quantize import run_job
 
@@ -120,7 +121,7 @@ def _is_delivered(run: Run) -> bool:
     for model in job.model:
         for target in job.target:
             name, out = job.registered_name(model, target), job.out_of(model, target)
-            champion = run.tracker.call("calibrant.tracking.registry:find_alias", name=name, alias=job.registry.alias)
+            champion = name and run.tracker.call(find_alias, name=name, alias=job.registry.alias)
             if not champion or (out and not out.exists()):
                 return False
     return True
