@@ -7,7 +7,7 @@ from calibrant.config.job import IN_MEMORY
 from calibrant.data.load import data_digest, locate_data
 from calibrant.data.split import Splits
 from calibrant.data.user_code import names_function
-from calibrant.evaluate.metrics.table import metric_source
+from calibrant.evaluate.metrics.custom import metric_source
 from calibrant.graph.signature import Signature, signature_of
 from calibrant.modelio.destination import check_destination
 from calibrant.modelio.load import load_notes, locate_model, model_files

@@ -13,7 +13,7 @@ from prefect import flow
 from calibrant.config.job import Job
 from calibrant.data.dataset import Dataset
 from calibrant.errors import hiding_credentials
-from calibrant.evaluate.metrics.table import metric_source
+from calibrant.evaluate.metrics.custom import metric_source
 from calibrant.evaluate.reference import Reference
 from calibrant.flows.cluster import for_each_model
 from calibrant.flows.inputs import Inputs, read_inputs

@@ -98,7 +98,7 @@ def _run_if_changed(run: Run, *, force: bool) -> State[Any]:
 def _inputs_digest(run: Run) -> str | None:
     """Of all that decides the result. None for bad input, which the flow then meets again and logs."""
     with quick_imports():
-        from calibrant.evaluate.metrics.table import metric_source
+        from calibrant.evaluate.metrics.custom import metric_source
         from calibrant.flows.inputs import read_inputs
         from calibrant.targets.table import load_target
         from calibrant.tasks.lineage import Lineage

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from calibrant.config.metrics import METRIC_NAMES
+
 if TYPE_CHECKING:
     from calibrant.config.job import Job
 
@@ -20,10 +22,7 @@ Source = Annotated[
 Data = Annotated[str | None, _option("--data", "CALIB", "Samples to calibrate on: a file, a folder or a quoted glob.")]
 Eval = Annotated[str | None, _option("--eval", "EVAL", "Samples for the gate. Default: a part of --data, held out.")]
 Label = Annotated[str | None, _option("--label", "COLUMN", "The column of labels. Default: the one named label.")]
-Metric = Annotated[
-    str | None,
-    _option("--metric", "NAME", "accuracy, top5, f1, token_accuracy, perplexity, spearman, recall10 or none."),
-]
+Metric = Annotated[str | None, _option("--metric", "NAME", f"One of {METRIC_NAMES}.")]
 Targets = Annotated[
     list[str] | None, _option("--target", "NAME", "ort-cpu (the default), openvino or tensorrt. Repeat it for several.")
 ]

@@ -1,16 +1,13 @@
 """Settings of the gate: what is measured, and what a model must reach."""
 
-import re
 from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from calibrant.config.metrics import find_metric
 from calibrant.config.section import Section
 
 OutputKind = Literal["scores", "values", "exact", "ignore"]
-METRIC_NAMES = "accuracy, top5 (any k), f1, token_accuracy, perplexity, spearman, recall10 (any k), none"
-_BUILT_IN = re.compile(r"auto|none|accuracy|f1|token_accuracy|perplexity|spearman|(top|recall)[1-9]\d{0,5}")
-_SPELLINGS = {"top1": "accuracy", "topk": "top5", "neighbour_recall": "recall10", "neighbor_recall": "recall10"}
 
 
 class MetricOptions(Section):
@@ -37,13 +34,7 @@ class MetricOptions(Section):
     @field_validator("name")
     @classmethod
     def _spell(cls, name: str) -> str:
-        if ":" in name:
-            return name
-        plain = re.sub(r"^(top|recall)[_@]", r"\1", name.lower().replace("-", "_"))
-        plain = _SPELLINGS.get(plain, plain)
-        if not _BUILT_IN.fullmatch(plain):
-            raise ValueError(f"unknown metric {name!r}. Choose from {METRIC_NAMES}, or module:function")
-        return plain
+        return find_metric(name)[0]
 
     @model_validator(mode="after")
     def _check_direction(self) -> Self:

@@ -1,6 +1,7 @@
 """What a model is fed in one run."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,8 @@ from calibrant.arrays import Array
 
 # The label of a position that does not count, as in PyTorch.
 IGNORED_LABEL = -100
+# Left, top, right, bottom and class.
+BOX_COLUMNS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +26,18 @@ class Batch:
     fed_rows: int
     """The rows that the model is fed, filler included. 1 where it has no batch axis."""
     labels: Array | None = None
-    """One for each real row: int64 if all are whole numbers, else float64. Token labels are padded with -100."""
+    """One for each real row: int64 if all are whole numbers, else float64. Token labels are padded with -100.
+
+    Ragged labels are objects: a `str`, a list of `str`, or a float64 array with a line for each box.
+    """
     mask: NDArray[np.bool_] | None = None
     """[batch, sequence], filler included: False where a position is padding. None if there is none."""
     pairs: NDArray[np.int64] | None = None
     """For sentence pairs: an id that exactly two rows of the dataset share. Both have the pair's score as label."""
+
+    def label(self, row: int) -> Any:
+        assert self.labels is not None
+        return self.labels[row]
 
     def __len__(self) -> int:
         return len(self.rows)

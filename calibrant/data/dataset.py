@@ -1,5 +1,6 @@
 """Batches from stored rows."""
 
+import json
 import math
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -7,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from calibrant.arrays import Array
-from calibrant.data.batch import Batch
+from calibrant.data.batch import BOX_COLUMNS, Batch
 from calibrant.data.formats.table import place_of
 from calibrant.data.stored import StoredArray, StoredRows, first_groups, get_index
 from calibrant.records import Ref
@@ -24,7 +25,6 @@ class Dataset:
         self.batched = stored.batched
         self.has_labels = stored.label is not None
         self.has_whole_labels = self.has_labels and stored.whole_labels
-        self.label_rank = stored.label.rank - 1 if stored.label else None
         self.paired = stored.paired
         self.token_ids = stored.token_ids
         self.notes = stored.notes
@@ -68,7 +68,8 @@ class Dataset:
 
     def _runs(self, index: Array) -> list[Array]:
         """Rows that can share a batch, small to large."""
-        dims = index["dims"]
+        # The length of a ragged label, which is the last of the sizes, keeps no rows apart.
+        dims = index["dims"][:, : -1 if self._stored.ragged_labels else None]
         rigid = np.delete(dims, self._padded_dims, axis=1)
         order = np.lexsort((index["group"], index["key"], *dims.T, *rigid.T, rigid.sum(axis=1)))
         changes = np.flatnonzero(np.diff(rigid[order], axis=0).any(axis=1)) + 1
@@ -79,8 +80,13 @@ class Dataset:
         rows = [self._read_row(file, entry) for entry in chunk]
         repeated = [rows[position % len(rows)] for position in range(filled)]
         feeds = {field.name: _join([row[at] for row in repeated], field) for at, field in enumerate(stored.inputs)}
-        labels = None
-        if stored.label:
+        labels: Array | None = None
+        if stored.ragged_labels:
+            parsed = (json.loads(row[-1].tobytes()) for row in rows)
+            if stored.ragged_labels == "boxes":
+                parsed = (np.array(boxes, np.float64).reshape(-1, BOX_COLUMNS) for boxes in parsed)
+            labels = np.fromiter(parsed, object, len(rows))
+        elif stored.label:
             labels = _join([row[-1] for row in rows], stored.label)
             labels = labels.astype(np.int64) if stored.whole_labels else labels
             if stored.classes:

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from calibrant.config.metrics import MetricSpec, find_metric
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.discovery import open_files, unreadable_reported
 from calibrant.data.formats.in_memory import open_objects
 from calibrant.data.formats.table import CellError, Table, listed, quoted
 from calibrant.data.prepare.companions import Companions
-from calibrant.data.prepare.feeding import Feeding
+from calibrant.data.prepare.feeds import InputCellError, RowMaker
+from calibrant.data.prepare.input_roles import InputRoles
 from calibrant.data.prepare.samples import SampleReader
-from calibrant.data.prepare.stored_arrays import InputCellError, RowMaker
 from calibrant.data.stored import StoredRows, put_index
 from calibrant.data.user_code import load_function, names_function
 from calibrant.data.write import RowWriter
@@ -55,7 +56,8 @@ def load_data(
     metric: str = "auto",
 ) -> Ref:
     """Reads a path, a `module:function` or objects in memory. `model` is the address that companions lie beside."""
-    loader = _Loader(Feeding(signature, options.batched), Companions(model, options), options, metric)
+    roles, spec = InputRoles(signature, options.batched), find_metric(metric)[1]
+    loader = _Loader(roles, Companions(model, options), options, spec)
 
     def write(path: Path) -> None:
         with path.open("wb") as file, unreadable_reported():
@@ -68,15 +70,15 @@ class _Loader:
     _writer: RowWriter
     _maker: RowMaker
 
-    def __init__(self, layout: Feeding, companions: Companions, options: ReadOptions, metric: str) -> None:
-        self._layout, self._companions, self._options = layout, companions, options
-        self._reader = SampleReader(layout, companions, options, metric)
+    def __init__(self, roles: InputRoles, companions: Companions, options: ReadOptions, metric: MetricSpec) -> None:
+        self._roles, self._companions, self._options = roles, companions, options
+        self._reader = SampleReader(roles, companions, options, metric)
         self._notes: dict[str, None] = {}
         self._from_columns: set[str] = set()
         self._paired = False
 
     def write(self, file: BinaryIO, data: object) -> None:
-        self._writer = RowWriter(file, len(self._layout.inputs))
+        self._writer = RowWriter(file, len(self._roles.inputs))
         given = 0
         for table in self._tables(data):
             if not isinstance(table.origin, Path):
@@ -91,11 +93,11 @@ class _Loader:
             raise InputError(f"{subject} has no rows.{hint}")
 
     def describe(self, store: Store, content: Ref) -> StoredRows:
-        layout, writer, maker = self._layout, self._writer, self._maker
+        roles, writer, maker, labels = self._roles, self._writer, self._maker, self._reader.labels
         inputs, label = maker.fields()
-        classes, class_note = self._reader.labels.classes(self._companions)
+        classes, class_note = labels.classes(self._companions)
         if writer.whole_labels and not self._paired:
-            self._reader.labels.check_range()
+            labels.check_range()
         notes = [*self._notes, class_note, self._constant_note()]
         if self._reader.reads_windows:
             notes.append("The text was read as running text, in windows of tokens (reading.windows).")
@@ -106,11 +108,12 @@ class _Loader:
             inputs=inputs,
             label=None if classes is None else label,
             classes=classes or (),
-            whole_labels=writer.whole_labels,
+            whole_labels=writer.whole_labels and not labels.ragged,
+            ragged_labels=labels.ragged if label else None,
             batched=maker.batched,
-            fixed_batch=layout.fixed_batch if maker.batched else None,
+            fixed_batch=roles.fixed_batch if maker.batched else None,
             mask=maker.mask,
-            token_ids=layout.token_ids,
+            token_ids=roles.token_ids,
             paired=self._paired,
             notes=tuple(filter(None, notes)),
         )
@@ -118,7 +121,7 @@ class _Loader:
     def _tables(self, data: object) -> Iterator[Table]:
         if (spec := _path_of(data)) is not None:
             return open_files(spec, self._options)
-        count = len(self._layout.inputs) - len(self._options.constants)
+        count = len(self._roles.inputs) - len(self._options.constants)
         if isinstance(data, str):
             return open_objects(load_function(data), data, count)
         return open_objects(data if callable(data) else lambda: data, "the data", count)
@@ -136,7 +139,7 @@ class _Loader:
                 continue
             try:
                 if not self._writer.count:
-                    self._maker = RowMaker(self._layout, samples[0], self._reader.pad_id(table))
+                    self._maker = RowMaker(self._roles, samples[0], self._reader.pad_id(table))
                     self._paired = binding.separate
                 if binding.separate != self._paired:
                     raise CellError("some of the rows are pairs of texts, and others are not")
@@ -148,11 +151,11 @@ class _Loader:
 
     def _constant_note(self) -> str:
         """Scalars are settings, and masks and token types are often alike. Other inputs are meant to vary."""
-        layout, varying = self._layout, self._writer.varying
+        roles, varying = self._roles, self._writer.varying
         constant = [
             name
-            for at, (name, port) in enumerate(layout.inputs.items())
-            if at not in varying and name in self._from_columns and name not in layout.derivable and port.shape != ()
+            for at, (name, port) in enumerate(roles.inputs.items())
+            if at not in varying and name in self._from_columns and name not in roles.derivable and port.shape != ()
         ]
         if not constant or not varying:
             return ""

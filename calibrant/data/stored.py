@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from calibrant.arrays import Array
+from calibrant.config.metrics import RaggedLabels
 from calibrant.records import Record, Ref
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
@@ -32,7 +33,9 @@ class StoredRows(Document):
     classes: tuple[int, ...]
     """Where labels were names: the class of each stored label."""
     whole_labels: bool
-    """Labels are stored as float64. This says that all are whole numbers."""
+    """Numbers are stored as float64. This says that all are whole."""
+    ragged_labels: RaggedLabels | None = None
+    """What the labels are, if each is stored as the bytes of its JSON."""
     batched: bool
     fixed_batch: int | None
     mask: str | None

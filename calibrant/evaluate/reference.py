@@ -14,8 +14,9 @@ from calibrant.config.gate import MetricOptions, OutputOptions
 from calibrant.data.batch import Batch
 from calibrant.data.dataset import Dataset
 from calibrant.errors import InputError
-from calibrant.evaluate.kinds import Evidence
-from calibrant.evaluate.metrics.selection import MetricChoice, choose_metric
+from calibrant.evaluate.evidence import Evidence
+from calibrant.evaluate.metrics.scorer import MetricChoice
+from calibrant.evaluate.metrics.selection import choose_metric
 from calibrant.evaluate.outputs import OutputLayout
 from calibrant.evaluate.source_model import SourceModel
 from calibrant.progress import track
@@ -108,7 +109,7 @@ def reference_outputs(
 
     arrays = store.put_file(write, ".bin")
     choice, notes = choose_metric(metric, evidence, labels, dataset)
-    scored = choice.output if choice and choice.reads_classes else None
+    scored = choice.output if choice and choice.scorer.reads_classes else None
     if limit < len(dataset):
         notes += (f"Measured on {limit} of {len(dataset)} rows: raise gate.outputs.disk_limit_mb to use more.",)
     return Reference(

@@ -8,8 +8,7 @@ from calibrant.data.dataset import Dataset
 from calibrant.evaluate.accumulator import Deviation
 from calibrant.evaluate.centring import MeanOverRows
 from calibrant.evaluate.fidelity import Comparison
-from calibrant.evaluate.metrics.built_in import MetricResult
-from calibrant.evaluate.metrics.table import start_metric
+from calibrant.evaluate.metrics.scorer import MetricResult
 from calibrant.evaluate.outputs import OutputLayout
 from calibrant.evaluate.reference import Reference
 from calibrant.gate.shards import replay
@@ -47,7 +46,7 @@ def measure_accuracy(
     run = replay(store, shards, len(stored.layouts)) if shards else open_model(store.path(emitted), runtime)
     comparison = Comparison(stored.layouts)
     means = {index: MeanOverRows(layout) for index, layout in enumerate(stored.layouts) if layout.kind == "values"}
-    metric = start_metric(stored.metric, stored.layouts)
+    metric = stored.metric.scorer(stored.metric, stored.layouts) if stored.metric else None
     keys: list[int] = []
     rows: list[int] = []
     for expected in track(stored.batches(store), "Validating", stored.row_limit, lambda item: len(item.batch)):

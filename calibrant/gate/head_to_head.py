@@ -7,11 +7,9 @@ import onnx_ir as ir
 from calibrant.arrays import Feeds
 from calibrant.config.gate import GateOptions
 from calibrant.evaluate.fidelity import Comparison, fidelity_of
-from calibrant.evaluate.metrics.built_in import MetricResult
-from calibrant.evaluate.metrics.selection import MetricChoice
-from calibrant.evaluate.metrics.table import start_metric
+from calibrant.evaluate.metrics.scorer import MetricChoice, MetricResult
 from calibrant.evaluate.reference import Reference
-from calibrant.graph.signature import signature_of
+from calibrant.graph.signature import fits, signature_of
 from calibrant.progress import track
 from calibrant.records import Record, Ref
 from calibrant.runtime.protocol import open_model
@@ -37,13 +35,14 @@ def compare_models(
 
     def accepts(feeds: Feeds) -> bool:
         return set(feeds) == {port.name for port in signature.inputs} and all(
-            port.dtype == feeds[port.name].dtype.name and _fits(feeds[port.name].shape, port.shape)
+            port.dtype == feeds[port.name].dtype.name and fits(feeds[port.name].shape, port.shape)
             for port in signature.inputs
         )
 
     runs = [open_model(path, runtime) for path in (champion, challenger)]
     comparisons = [Comparison(stored.layouts) for _ in runs]
-    metric = start_metric(comparable_metric(stored), stored.layouts)
+    choice = comparable_metric(stored)
+    metric = choice.scorer(choice, stored.layouts) if choice else None
     for expected in track(stored.batches(store), "Comparing", stored.row_limit, lambda item: len(item.batch)):
         if not accepts(expected.batch.feeds):
             return None
@@ -61,13 +60,4 @@ def compare_models(
 
 
 def comparable_metric(reference: Reference) -> MetricChoice | None:
-    """Neighbour recall takes its base model for the truth, so the champion would always win."""
-    choice = reference.metric
-    return choice if choice and (":" in choice.name or not choice.name.startswith("recall")) else None
-
-
-def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...] | None) -> bool:
-    if declared is None:
-        return True
-    fixed = [(axis, size) for axis, size in enumerate(declared) if isinstance(size, int)]
-    return len(shape) == len(declared) and all(shape[axis] == size for axis, size in fixed)
+    return None if reference.metric and reference.metric.scorer.favours_base else reference.metric

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from calibrant.config.gate import GateOptions
 from calibrant.evaluate.accumulator import decibels
 from calibrant.evaluate.error_budget import fidelity_checks
-from calibrant.evaluate.metrics.built_in import MetricResult
+from calibrant.evaluate.metrics.scorer import MetricResult
 from calibrant.evaluate.outputs import CLASS_SCORES
 from calibrant.gate.accuracy import Accuracy
 from calibrant.gate.advice import INACCURATE, advise, layers_at_fault

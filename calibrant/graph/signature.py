@@ -7,6 +7,7 @@ from calibrant.store.documents import Document
 
 # What exporters write for "any length". Two axes that have one of these need not be equal.
 PLACEHOLDERS = ("", "?", "*", "-1", "None", "none", "dynamic", "unknown", "unk")
+DeclaredShape = tuple[int | str | None, ...]
 
 
 class Port(Record):
@@ -15,7 +16,7 @@ class Port(Record):
     name: str
     dtype: str
     """A NumPy type's name (`object` for strings), or `sequence` or `optional` where the port is no tensor."""
-    shape: tuple[int | str | None, ...] | None
+    shape: DeclaredShape | None
     """A size, a name or None for each axis; only a size is fixed. None when even the rank is unknown."""
 
 
@@ -30,6 +31,13 @@ def signature_of(model: ir.Model) -> Signature:
     return Signature(
         inputs=tuple(_port(value) for value in model.graph.inputs if not value.is_initializer()),
         outputs=tuple(_port(value) for value in model.graph.outputs),
+    )
+
+
+def fits(shape: tuple[int, ...], declared: DeclaredShape | None) -> bool:
+    return declared is None or (
+        len(shape) == len(declared)
+        and all(size == axis or not isinstance(axis, int) for size, axis in zip(shape, declared, strict=True))
     )
 
 

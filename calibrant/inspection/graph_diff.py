@@ -8,7 +8,7 @@ from typing import Self
 import onnx
 from onnx import numpy_helper
 
-from calibrant.data.prepare.feeding import describe
+from calibrant.data.prepare.input_roles import describe
 from calibrant.graph.protos import all_graphs
 from calibrant.inspection.models import ModelFacts, ModelFile
 from calibrant.modelio.external_data import mapped_content, weight_files

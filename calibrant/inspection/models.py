@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from calibrant.data.prepare.feeding import Feeding, describe
+from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.errors import InputError
 from calibrant.graph.signature import Port, Signature, signature_of
 from calibrant.modelio.external_data import all_tensors
@@ -69,7 +69,7 @@ def _weight_bytes(model: onnx.ModelProto) -> dict[str, int]:
 
 def _data_needed(signature: Signature, path: Path) -> Iterator[str]:
     try:
-        layout = Feeding(signature)
+        roles = InputRoles(signature)
     except InputError as error:
         yield str(error)
         return
@@ -78,17 +78,17 @@ def _data_needed(signature: Signature, path: Path) -> Iterator[str]:
         found = sibling(str(path), filename)
         return str(found) if found else f"{setting} (there is no {filename} beside the model)"
 
-    needed = [port for port in signature.inputs if port.name not in layout.derivable]
-    if layout.token_ids and len(needed) == 1:
+    needed = [port for port in signature.inputs if port.name not in roles.derivable]
+    if roles.token_ids and len(needed) == 1:
         tokenizer = prepared_by("tokenizer.json", "reading.tokenizer")
         yield f"Text in .txt, CSV, TSV, JSON Lines or Parquet, tokenized by {tokenizer}."
     elif len(needed) == 1 and _takes_images(needed[0]):
         yield f"A folder of images, prepared as in {prepared_by('preprocessor_config.json', 'reading.image')}."
     yield f"Tensors in .npz, Parquet or Arrow, with {'; '.join(map(describe, needed))}."
-    if derived := [name for name in layout.inputs if name in layout.derivable]:
+    if derived := [name for name in roles.inputs if name in roles.derivable]:
         yield f"Made from the tokens, unless the data has it: {', '.join(derived)}."
-    if layout.class_count:
-        yield f"For accuracy, a column `label` with class numbers from 0 to {max(layout.class_count, 2) - 1}."
+    if roles.class_count:
+        yield f"For accuracy, a column `label` with class numbers from 0 to {max(roles.class_count, 2) - 1}."
 
 
 def _takes_images(port: Port) -> bool:

@@ -1,6 +1,5 @@
 """Emits plans and measures them on the choosing rows."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
 
@@ -23,8 +22,6 @@ GLANCE_BUDGET = 1e11
 FEWEST_ROWS = 16
 CLEAR = 3
 RACE_SECONDS = 0.6
-# The logarithm of perplexity rises by the KL divergence on average, but by half as much again on some texts.
-PERPLEXITY_SHARE = 0.7
 
 
 class Trials:
@@ -42,8 +39,8 @@ class Trials:
         self._stored = Reference.get(store, reference)
         self._glance = max(FEWEST_ROWS, round(GLANCE_BUDGET / (row_multiplies + 1)))
         self._gate = gate
-        if self._stored.metric and self._stored.metric.name == "perplexity":
-            allowed = PERPLEXITY_SHARE * math.log1p(gate.max_metric_loss)
+        if metric := self._stored.metric:
+            allowed = metric.scorer.max_kl(gate.max_metric_loss)
             self._gate = gate.model_copy(update={"max_kl": min(gate.max_kl, allowed)})
         self._made: dict[tuple[Precision, ...], Trial] = {}
 

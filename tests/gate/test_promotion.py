@@ -1,7 +1,7 @@
 import pytest
 
 from calibrant.config.operations import RegistryOptions
-from calibrant.evaluate.metrics.built_in import MetricResult
+from calibrant.evaluate.metrics.scorer import MetricResult
 from calibrant.gate.head_to_head import HeadToHead
 from calibrant.gate.promotion import decide
 

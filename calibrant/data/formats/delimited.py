@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from calibrant.config.reading import ReadOptions
-from calibrant.data.formats.cells import DECIMAL_COMMA, THOUSANDS, with_decimal_point
 from calibrant.data.formats.lines import MAX_COLUMNS, MAX_LINE, read_lines
+from calibrant.data.formats.numbers import DECIMAL_COMMA, THOUSANDS, with_decimal_point
 from calibrant.data.formats.table import (
     LABEL_NAMES,
     SAMPLED_ROWS,

@@ -13,10 +13,10 @@ from calibrant.data.formats.arrow import open_arrow, open_parquet
 from calibrant.data.formats.delimited import DelimitedTable
 from calibrant.data.formats.image_folders import ImageFolder, NamedImages
 from calibrant.data.formats.lines import JsonLinesTable, TextTable, open_json
-from calibrant.data.formats.listing import is_in_home, is_stray, walk
 from calibrant.data.formats.npy import ArrayTable, open_npy, open_npz
 from calibrant.data.formats.onnx_sets import INPUT_FILE, OnnxSet
 from calibrant.data.formats.table import LABEL_NAMES, Table, find_column, is_image_name, listed
+from calibrant.data.formats.walk import is_in_home, is_stray, walk
 from calibrant.errors import InputError
 
 Reader = Callable[[Path, ReadOptions], Table]

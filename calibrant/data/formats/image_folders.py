@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from calibrant.data.formats.listing import walk
 from calibrant.data.formats.table import Table, TableRow, is_blank, is_image_name, quoted
+from calibrant.data.formats.walk import walk
 from calibrant.errors import InputError
 
 

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
+from calibrant.config.metrics import NONE, MetricSpec
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.npy import ArrayTable
 from calibrant.data.formats.table import LABEL_NAMES, Table, find_column, listed, quoted, require_column
-from calibrant.data.prepare.feeding import Feeding, describe
 from calibrant.data.prepare.images import takes_images
+from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.data.prepare.text_columns import are_separate, find_text
 from calibrant.errors import InputError
 
@@ -34,10 +35,10 @@ class Binding:
         return (self.tensors | self.images).get(name) or (self.text[0] if len(self.text) == 1 else None)
 
 
-def bind(table: Table, layout: Feeding, options: ReadOptions, metric: str) -> Binding:
+def bind(table: Table, roles: InputRoles, options: ReadOptions, metric: MetricSpec) -> Binding:
     binding = Binding(label=_find_label(table, options, metric))
-    wanted = [name for name in layout.inputs if name not in options.constants]
-    _bind_by_name(binding, table, layout, wanted, options)
+    wanted = [name for name in roles.inputs if name not in options.constants]
+    _bind_by_name(binding, table, roles, wanted, options)
 
     def free() -> list[str]:
         taken = set(binding.columns)
@@ -45,46 +46,46 @@ def bind(table: Table, layout: Feeding, options: ReadOptions, metric: str) -> Bi
         return [name for name in table.columns if name not in taken and not find_column([name], *unused_label)]
 
     def missing() -> list[str]:
-        given = {*binding.tensors, *binding.images, *binding.features, *([layout.token_ids] if binding.text else [])}
-        return [name for name in wanted if name not in given and name not in layout.derivable]
+        given = {*binding.tensors, *binding.images, *binding.features, *([roles.token_ids] if binding.text else [])}
+        return [name for name in wanted if name not in given and name not in roles.derivable]
 
-    if layout.token_ids in missing():
+    if roles.token_ids in missing():
         binding.text = find_text(table, free(), options)
-        binding.separate = are_separate(table, binding.text, layout, options, metric)
+        binding.separate = are_separate(table, binding.text, roles, options, metric)
     pictures = [name for name in free() if name in table.images]
-    takers = [name for name in missing() if takes_images(layout.inputs[name])]
+    takers = [name for name in missing() if takes_images(roles.inputs[name])]
     if pictures and takers:
-        binding.images[max(takers, key=lambda name: len(layout.inputs[name].shape or ()))] = pictures[0]
+        binding.images[max(takers, key=lambda name: len(roles.inputs[name].shape or ()))] = pictures[0]
     if table.is_in_input_order:
         _bind_by_position(binding, table, free(), wanted, missing(), options)
     numbers = [name for name in free() if name not in table.texts and name not in table.images]
     if len(missing()) == 1 and len(numbers) > 1 and table.has_single_values:
         name = missing()[0]
-        sizes = (layout.inputs[name].shape or ())[1:]
+        sizes = (roles.inputs[name].shape or ())[1:]
         if math.prod(size if isinstance(size, int) else 0 for size in sizes) == len(numbers):
             binding.features[name] = tuple(numbers)
     if missing():
-        raise _unfed(table, layout, missing())
-    if options.label is False or metric == "none":
+        raise _unfed(table, roles, missing())
+    if options.label is False or metric is NONE:
         binding.label = None
     return binding
 
 
-def _find_label(table: Table, options: ReadOptions, metric: str) -> str | None:
+def _find_label(table: Table, options: ReadOptions, metric: MetricSpec) -> str | None:
     if options.label:
         return require_column(table, options.label, "--label")
-    return find_column(table.columns, *LABEL_NAMES, *(["score"] if metric == "spearman" else []))
+    return find_column(table.columns, *LABEL_NAMES, *metric.columns)
 
 
-def _bind_by_name(binding: Binding, table: Table, layout: Feeding, wanted: list[str], options: ReadOptions) -> None:
+def _bind_by_name(binding: Binding, table: Table, roles: InputRoles, wanted: list[str], options: ReadOptions) -> None:
     for name in wanted:
         if name in options.columns:
             column: str | None = require_column(table, options.columns[name], "reading.columns")
         else:
             column = find_column(table.columns, name)
-        if column is None or (name == layout.token_ids and column in table.texts):
+        if column is None or (name == roles.token_ids and column in table.texts):
             continue
-        is_image = column in table.images and takes_images(layout.inputs[name])
+        is_image = column in table.images and takes_images(roles.inputs[name])
         (binding.images if is_image else binding.tensors)[name] = column
 
 
@@ -105,11 +106,11 @@ def _bind_by_position(
         binding.label = binding.label or free[-1]
 
 
-def _unfed(table: Table, layout: Feeding, missing: list[str]) -> InputError:
-    takes = " and ".join(describe(layout.inputs[name]) for name in missing[:4])
+def _unfed(table: Table, roles: InputRoles, missing: list[str]) -> InputError:
+    takes = " and ".join(describe(roles.inputs[name]) for name in missing[:4])
     takes += f" and {len(missing) - 4} more" if len(missing) > 4 else ""
     problem = f"{table.origin} has no column for the model's input {takes}."
-    if len(missing) == len(layout.inputs.keys() - layout.derivable) and (table.texts or table.images):
+    if len(missing) == len(roles.inputs.keys() - roles.derivable) and (table.texts or table.images):
         kind = "images" if table.images else "text"
         problem += f" It holds {kind}, which the model does not seem to take: prepare tensors in a module:function."
     name = quoted(missing[0])[1:-1]

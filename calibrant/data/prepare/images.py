@@ -11,8 +11,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from calibrant.arrays import Array
 from calibrant.config.reading import ImageOptions
 from calibrant.data.formats.table import CellError
-from calibrant.data.prepare.feeding import describe
-from calibrant.data.prepare.preprocessor import read_preprocessor
+from calibrant.data.prepare.input_roles import describe
+from calibrant.data.prepare.preprocessor_config import read_preprocessor
 from calibrant.errors import InputError
 from calibrant.graph.signature import Port
 

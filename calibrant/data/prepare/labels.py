@@ -1,19 +1,22 @@
-"""Labels as numbers, from numbers or from the names of classes."""
+"""Labels as the metric needs them: numbers (classes may come as names), or a text, tags or boxes."""
 
+import json
 import math
-import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from calibrant.arrays import Array
+from calibrant.config.metrics import AUTO, MetricSpec, RaggedLabels
 from calibrant.config.reading import ReadOptions
-from calibrant.data.formats.cells import as_numbers, parse_number
+from calibrant.data.batch import BOX_COLUMNS
+from calibrant.data.formats.numbers import as_numbers, parse_number
 from calibrant.data.formats.table import CellError, is_blank, listed, quoted
 from calibrant.data.prepare.companions import Companions, read_settings
-from calibrant.data.prepare.feeding import Feeding
+from calibrant.data.prepare.input_roles import InputRoles
 from calibrant.errors import InputError
 
 MAX_CLASSES = 100_000
@@ -22,11 +25,11 @@ MAX_CLASSES = 100_000
 class Labels:
     """Names are numbered as they come, and turned into the model's classes once all are known."""
 
-    def __init__(self, options: ReadOptions, layout: Feeding, metric: str) -> None:
-        self._options, self._count, self._metric = options, layout.class_count, metric
-        reads_classes = metric in ("auto", "accuracy", "f1") or re.fullmatch(r"top\d+", metric)
-        is_classifier = reads_classes and len(layout.outputs) == 1 and (self._count or 0) > 1
+    def __init__(self, options: ReadOptions, roles: InputRoles, metric: MetricSpec) -> None:
+        self._options, self._count, self._metric = options, roles.class_count, metric
+        is_classifier = metric.labels == "class" and len(roles.outputs) == 1 and (self._count or 0) > 1
         self._limit = (self._count or 0) if is_classifier else math.inf
+        self.ragged = next((kind for kind in _RAGGED if kind == metric.labels), None)
         self._past_limit: str | None = None
         self._stated = {_key(name) for name in options.classes or ()}
         self._names: dict[str, int] = {}
@@ -36,6 +39,8 @@ class Labels:
     def read(self, cell: Any, place: Callable[[], str]) -> Array | None:
         if is_blank(cell):
             return None
+        if self.ragged:
+            return np.frombuffer(json.dumps(_RAGGED[self.ragged](cell)).encode(), np.uint8)
         label = self._parse(cell, place)
         if not np.isfinite(label).all():
             raise CellError("the label is NaN or infinite")
@@ -75,7 +80,7 @@ class Labels:
             return tuple(numbers[key] for key in self._names), note
         name, place = unknown[0]
         reason = f"is none of the model's classes ({listed(known)})" if known else "is a name of no known class number"
-        if self._options.label or self._options.classes or self._metric != "auto":
+        if self._options.label or self._options.classes or self._metric is not AUTO:
             raise InputError(f"{place}: the label {quoted(name)} {reason}. {fix}")
         return None, f"The labels were not used: {quoted(name)} {reason}. {fix}"
 
@@ -115,6 +120,32 @@ class Labels:
         known |= {_key(name): number for number, name in names.items() if "," in name}
         placeholders = all(key == f"label_{number}" for key, number in known.items())
         return {} if placeholders and known.keys().isdisjoint(self._names) else known
+
+
+def _as_text(cell: object) -> str:
+    if not isinstance(cell, str | int | np.integer):
+        raise CellError(f"the label {quoted(cell)} is not a text")
+    return str(cell).strip()
+
+
+def _as_tags(cell: Any) -> list[str]:
+    """From a list of names or numbers, or from one text with spaces between them."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(cell, str):
+            cell = json.loads(cell) if cell.lstrip().startswith("[") else cell.split()
+    if not (isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1):
+        raise CellError(f"the label {quoted(cell)} is not a list of tags")
+    return list(map(_as_text, cell))
+
+
+def _as_boxes(cell: object) -> object:
+    boxes = as_numbers(cell)
+    if boxes.size and (boxes.shape[1:] != (BOX_COLUMNS,) or not np.isfinite(boxes).all()):
+        raise CellError(f"the label is not a list of boxes, each {BOX_COLUMNS} finite numbers")
+    return boxes.tolist()
+
+
+_RAGGED: dict[RaggedLabels, Callable[[Any], object]] = {"text": _as_text, "tags": _as_tags, "boxes": _as_boxes}
 
 
 def _key(name: str) -> str:

@@ -8,16 +8,18 @@ from typing import Any, TypeVar
 import numpy as np
 
 from calibrant.arrays import Array
+from calibrant.config.metrics import MetricSpec
 from calibrant.config.reading import ReadOptions
-from calibrant.data.formats.cells import as_feed, as_numbers, as_type, feed_shape
 from calibrant.data.formats.npy import ArrayTable
+from calibrant.data.formats.numbers import as_numbers
 from calibrant.data.formats.table import CellError, Table, TableRow, is_blank, listed, quoted
 from calibrant.data.prepare.binding import Binding, bind
 from calibrant.data.prepare.companions import Companions, may_hide_padding
-from calibrant.data.prepare.feeding import Feeding, describe
+from calibrant.data.prepare.feeds import Sample
 from calibrant.data.prepare.images import ImagePreparer
+from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.data.prepare.labels import Labels
-from calibrant.data.prepare.stored_arrays import Sample
+from calibrant.data.prepare.tensors import as_feed, as_type, feed_shape
 from calibrant.data.prepare.text import TextEncoder, as_text
 from calibrant.errors import InputError
 from calibrant.progress import track
@@ -26,23 +28,23 @@ Value = TypeVar("Value")
 
 
 class SampleReader:
-    def __init__(self, layout: Feeding, companions: Companions, options: ReadOptions, metric: str) -> None:
-        self._layout, self._companions, self._options, self._metric = layout, companions, options, metric
+    def __init__(self, roles: InputRoles, companions: Companions, options: ReadOptions, metric: MetricSpec) -> None:
+        self._roles, self._companions, self._options, self._metric = roles, companions, options, metric
         for setting, names in (("constants", options.constants), ("columns", options.columns)):
-            if unknown := [name for name in names if name not in layout.inputs]:
+            if unknown := [name for name in names if name not in roles.inputs]:
                 raise InputError(
-                    f"reading.{setting} names {listed(unknown)}, but the model's inputs are {listed(layout.inputs)}."
+                    f"reading.{setting} names {listed(unknown)}, but the model's inputs are {listed(roles.inputs)}."
                 )
         self._constants = {name: self._constant(name, value) for name, value in options.constants.items()}
         self._bindings: dict[object, Binding] = {}
         self._preparers: dict[str, ImagePreparer] = {}
-        self.labels = Labels(options, layout, metric)
+        self.labels = Labels(options, roles, metric)
         self.reads_windows = False
 
     def binding(self, table: Table) -> Binding:
         key = (type(table), table.columns, table.texts, table.images)
         if key not in self._bindings:
-            self._bindings[key] = bind(table, self._layout, self._options, self._metric)
+            self._bindings[key] = bind(table, self._roles, self._options, self._metric)
         return self._bindings[key]
 
     def pad_id(self, table: Table) -> int | None:
@@ -89,42 +91,42 @@ class SampleReader:
 
     def _is_one_feed(self, table: ArrayTable, binding: Binding) -> bool:
         """Whether one file or item among many is a single sample, and not a batch to take apart."""
-        layout = self._layout
+        roles = self._roles
         if not table.may_be_one_feed or binding.features:
             return False
         if any(table.arrays[column].shape for column in (*binding.text, *binding.images.values())):
             return False
         for name, column in binding.tensors.items():
-            shape, declared = table.arrays[column].shape, layout.inputs[name].shape
-            if shape and layout.divisible:
+            shape, declared = table.arrays[column].shape, roles.inputs[name].shape
+            if shape and roles.divisible:
                 if declared is None or len(shape) >= len(declared) > 0:
                     return False
                 declared = declared and (1, *declared[1:])
-            if feed_shape(shape, declared) is None and len(shape) > len(declared or ()) - layout.divisible:
+            if feed_shape(shape, declared) is None and len(shape) > len(declared or ()) - roles.divisible:
                 return False
         return True
 
     @cached_property
     def _encoder(self) -> TextEncoder:
-        return TextEncoder(self._companions, self._layout, self._options)
+        return TextEncoder(self._companions, self._roles, self._options)
 
     @property
     def _is_running_text(self) -> bool:
         if self._options.windows is not None:
             return self._options.windows
-        return self._metric == "perplexity" or self._encoder.predicts_tokens
+        return self._metric.running_text or self._encoder.predicts_tokens
 
     def _preparer(self, name: str) -> ImagePreparer:
         if name not in self._preparers:
-            port = self._layout.inputs[name]
+            port = self._roles.inputs[name]
             self._preparers[name] = ImagePreparer(port, self._options.image, self._companions.preprocessor)
         return self._preparers[name]
 
     def _constant(self, name: str, value: float | tuple[float, ...]) -> Any:
         """One number fills the input's shape, with 1 for each free axis."""
-        port = self._layout.inputs[name]
+        port = self._roles.inputs[name]
         shape = port.shape
-        if shape and self._layout.batched:
+        if shape and self._roles.batched:
             shape = (1, *shape[1:])
         sizes = [size if isinstance(size, int) else 1 for size in shape or ()]
         array: Array = np.array(value) if isinstance(value, tuple) else np.full(sizes, value)

@@ -10,7 +10,7 @@ from tokenizers import Padding, Tokenizer, Truncation
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.table import CellError, TableRow, is_blank
 from calibrant.data.prepare.companions import Companions, read_settings
-from calibrant.data.prepare.feeding import Feeding
+from calibrant.data.prepare.input_roles import InputRoles
 from calibrant.errors import InputError
 
 USUAL_MAX_LENGTH = 512
@@ -18,14 +18,14 @@ USUAL_WINDOW = 128
 
 
 class TextEncoder:
-    def __init__(self, companions: Companions, layout: Feeding, options: ReadOptions) -> None:
+    def __init__(self, companions: Companions, roles: InputRoles, options: ReadOptions) -> None:
         path = companions.tokenizer
         if path is None:
             raise InputError(
                 "The data is text, and there is no tokenizer.json beside the model. Put it there, "
                 "or name it with --set reading.tokenizer=FILE (or hf://owner/repo)."
             )
-        self._layout, self._options = layout, options
+        self._roles, self._options = roles, options
         try:
             self._saved = Tokenizer.from_file(path)
             self._tokenizer = self._saved.compile()
@@ -35,7 +35,7 @@ class TextEncoder:
         self._max_length = self._limit()
         self._truncation = Truncation(max_length=self._max_length)
         # With a mask, rows are padded later. Without one, padding is a part of what the model reads.
-        fixed = None if layout.mask else layout.fixed_length
+        fixed = None if roles.mask else roles.fixed_length
         self._padding = Padding(pad_id=self.pad_id or 0, length=fixed) if fixed else None
 
     @cached_property
@@ -55,9 +55,9 @@ class TextEncoder:
     @property
     def predicts_tokens(self) -> bool:
         """Whether an output has a score for each token of the vocabulary at each position."""
-        widths = [port.shape[-1] for port in self._layout.outputs if port.shape and len(port.shape) == 3]
+        widths = [port.shape[-1] for port in self._roles.outputs if port.shape and len(port.shape) == 3]
         size = self._tokenizer.get_vocab_size(with_added_tokens=False)
-        return bool(self._layout.caches) or any(isinstance(width, int) and width >= size for width in widths)
+        return bool(self._roles.caches) or any(isinstance(width, int) and width >= size for width in widths)
 
     def encode(self, texts: list[str]) -> dict[str, Any]:
         """The inputs for one text, or for two as one sequence."""
@@ -73,7 +73,7 @@ class TextEncoder:
     def windows(self, lines: Iterable[TableRow], column: str) -> Iterator[tuple[TableRow, dict[str, Any]]]:
         """Running text in windows of equal length, each with the line that it starts on. A shorter rest is left."""
         before, after = self._special_tokens()
-        wanted = self._layout.fixed_length or self._options.max_length or min(self._max_length, USUAL_WINDOW)
+        wanted = self._roles.fixed_length or self._options.max_length or min(self._max_length, USUAL_WINDOW)
         length = max(1, wanted - len(before) - len(after))
         pending: list[int] = []
         for line in lines:
@@ -88,8 +88,8 @@ class TextEncoder:
             del pending[:whole]
 
     def _inputs(self, ids: Any, types: Any) -> dict[str, Any]:
-        layout = self._layout
-        values = {layout.token_ids: ids, layout.token_types: types, layout.mask: np.ones(len(ids), np.int64)}
+        roles = self._roles
+        values = {roles.token_ids: ids, roles.token_types: types, roles.mask: np.ones(len(ids), np.int64)}
         return {name: value for name, value in values.items() if name}
 
     def _plain_ids(self, text: str) -> list[int]:
@@ -102,7 +102,7 @@ class TextEncoder:
         return whole[:at], whole[at + len(plain) :]
 
     def _limit(self) -> int:
-        fixed, wanted = self._layout.fixed_length, self._options.max_length
+        fixed, wanted = self._roles.fixed_length, self._options.max_length
         if wanted:
             return min(wanted, fixed or wanted)
         stated = [self._settings.get(key) for key in ("model_max_length", "max_position_embeddings")]

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 
+from calibrant.config.metrics import MetricSpec
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.table import PAIR_NAMES, TEXT_NAMES, Table, find_column, listed, plain_name, require_column
-from calibrant.data.prepare.feeding import Feeding
+from calibrant.data.prepare.input_roles import InputRoles
 from calibrant.errors import InputError
 
 _IDENTIFIER = re.compile(r"(.*_)?(id|idx|index|guid|uuid|url)")
@@ -31,17 +32,19 @@ def find_text(table: Table, free: Sequence[str], options: ReadOptions) -> tuple[
     return tuple(texts)
 
 
-def are_separate(table: Table, columns: Sequence[str], layout: Feeding, options: ReadOptions, metric: str) -> bool:
+def are_separate(
+    table: Table, columns: Sequence[str], roles: InputRoles, options: ReadOptions, metric: MetricSpec
+) -> bool:
     """Whether each text of a pair is a row of its own."""
     if len(columns) < 2:
         return False
     if options.pairs:
         return options.pairs == "separate"
-    if metric in ("auto", "none") or ":" in metric:
+    if metric.pairs is None:
         raise InputError(
             f"{table.origin} has two columns of text: {listed(columns)}. Say how the model reads them: "
             "--metric spearman or --set reading.pairs=separate if it embeds each by itself, "
             "--set reading.pairs=joint for a cross-encoder, or --set reading.text=COLUMN for one of them alone."
         )
-    gives_one_score = layout.class_count == 1 or all(len(port.shape or ()) == 1 for port in layout.outputs)
-    return metric.startswith("recall") or (metric == "spearman" and not gives_one_score)
+    gives_one_score = roles.class_count == 1 or all(len(port.shape or ()) == 1 for port in roles.outputs)
+    return metric.pairs == "separate" or (metric.pairs == "by output" and not gives_one_score)

@@ -7,21 +7,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calibrant.arrays import Array
+from calibrant.config.gate import MetricOptions
 from calibrant.data.batch import Batch
-from calibrant.data.user_code import load_function
+from calibrant.data.user_code import load_function, source_digest
 from calibrant.errors import InputError, explain
-from calibrant.evaluate.metrics.built_in import Metric, MetricResult, Outputs
 from calibrant.evaluate.metrics.intervals import bootstrap_interval
-from calibrant.evaluate.metrics.scoring import Table
-from calibrant.evaluate.metrics.selection import MetricChoice
+from calibrant.evaluate.metrics.scorer import MetricChoice, MetricResult, Outputs, Scorer
 from calibrant.evaluate.outputs import OutputLayout
 
 # The function is called twice for each, and may be slow.
 RESAMPLES = 200
 
 
-class CustomMetric(Metric):
+class CustomScorer(Scorer):
     """The only metric that keeps the outputs of all rows in memory: the function may need them together."""
+
+    @staticmethod
+    def can_read(output: object) -> bool:
+        return True
 
     def __init__(self, choice: MetricChoice, layouts: Sequence[OutputLayout]) -> None:
         super().__init__(choice, layouts)
@@ -43,7 +46,7 @@ class CustomMetric(Metric):
         base, other = (dict(zip(names, map(_stack, zip(*side, strict=True)), strict=True)) for side in self.observed)
         labels = _stack(self._labels) if self._labels else None
 
-        def score(outputs: dict[str, Array], drawn: NDArray[np.int64]) -> Table:
+        def score(outputs: dict[str, Array], drawn: NDArray[np.int64]) -> Array:
             picked = {name: column[drawn] for name, column in outputs.items()}
             return np.asarray(self._function(picked, None if labels is None else labels[drawn]), np.float64)
 
@@ -67,6 +70,11 @@ class CustomMetric(Metric):
                 return self._from_resamples(lambda scores: float(scores.mean()), first, second)
             gap = bootstrap_interval(difference, rows, self.choice.confidence, RESAMPLES)
         return self._conclude(float(first), float(second), gap, rows)
+
+
+def metric_source(options: MetricOptions) -> str:
+    """A digest of a custom metric's code, so that an edit to it is not answered from the store."""
+    return source_digest(options.name) if options.is_custom else ""
 
 
 def _without_padding(label: Array, batch: Batch, row: int) -> Array:

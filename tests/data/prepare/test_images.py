@@ -10,7 +10,7 @@ from support.datasets import labels_of, open_dataset, rows_of, signature
 
 from calibrant.config.reading import ImageOptions, ReadOptions
 from calibrant.data.load import data_digest, locate_data
-from calibrant.data.prepare.preprocessor import read_preprocessor
+from calibrant.data.prepare.preprocessor_config import read_preprocessor
 from calibrant.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)

@@ -1,4 +1,4 @@
-"""Listing the user's folders."""
+"""Walks the user's folders, past what is not data."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Decides each output's layout from the graph, the settings and what the FP32 model returned."""
+"""What the graph and the FP32 model's answers show of an output, and the layout that follows from it."""
 
 import numpy as np
 
@@ -45,6 +45,11 @@ class Evidence:
         if len(set(map(len, seen))) > 1:
             return (None,)
         return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*seen, strict=True))
+
+    @property
+    def width(self) -> int:
+        """The longest fixed axis of a row: the number of classes, if these are scores."""
+        return max((size or 1 for axis, size in enumerate(self.shape) if axis != self.row_axis), default=1)
 
     @property
     def looks_like_scores(self) -> bool:

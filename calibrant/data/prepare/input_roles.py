@@ -1,4 +1,4 @@
-"""What a model's declared inputs and outputs say about feeding it."""
+"""What a model's signature says about feeding it: which inputs are tokens, masks and caches, and its batch axis."""
 
 from calibrant.data.formats.table import plain_name, quoted
 from calibrant.errors import InputError
@@ -11,7 +11,7 @@ POSITIONS = ("position_ids",)
 CACHE_SWITCH = "use_cache_branch"
 
 
-class Feeding:
+class InputRoles:
     def __init__(self, signature: Signature, batched: bool | None = None) -> None:
         self.inputs = {port.name: port for port in signature.inputs}
         self.outputs = signature.outputs

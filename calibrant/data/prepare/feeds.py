@@ -1,4 +1,4 @@
-"""Samples as the arrays that are stored: checked, completed, and without the padding that they were saved with."""
+"""Samples as the feeds that are stored: checked, completed, and without the padding that they were saved with."""
 
 from typing import Any, NamedTuple
 
@@ -6,16 +6,19 @@ import numpy as np
 
 from calibrant.arrays import Array
 from calibrant.data.batch import IGNORED_LABEL
-from calibrant.data.formats.cells import Shape, as_feed, as_numbers, as_type, fits
+from calibrant.data.formats.numbers import as_numbers
 from calibrant.data.formats.table import CellError, quoted
-from calibrant.data.prepare.feeding import Feeding, describe
+from calibrant.data.prepare.input_roles import InputRoles, describe
+from calibrant.data.prepare.tensors import as_feed, as_type
 from calibrant.data.stored import StoredArray
+from calibrant.graph.signature import DeclaredShape, fits
 
 
 class Sample(NamedTuple):
     values: dict[str, Any]
     """By the model's input. Those that can be derived may be missing."""
     label: Array | None
+    """Numbers as float64, or the bytes of a ragged label."""
 
 
 class InputCellError(CellError):
@@ -27,22 +30,23 @@ class InputCellError(CellError):
 class RowMaker:
     """The first sample settles what the model's signature leaves open. The others must agree with it."""
 
-    def __init__(self, layout: Feeding, first: Sample, pad_id: int | None) -> None:
-        self._layout, self._pad_id = layout, pad_id
-        self._shapes = {name: port.shape for name, port in layout.inputs.items()}
-        self.batched = layout.batched and not any(self._is_whole_batch(*item) for item in first.values.items())
+    def __init__(self, roles: InputRoles, first: Sample, pad_id: int | None) -> None:
+        self._roles, self._pad_id = roles, pad_id
+        self._shapes = {name: port.shape for name, port in roles.inputs.items()}
+        self.batched = roles.batched and not any(self._is_whole_batch(*item) for item in first.values.items())
         # A cache that the user filled makes the mask longer than the tokens.
-        has_past = any(name in first.values for name in layout.caches)
-        self.mask = None if has_past else layout.mask
-        roles = (layout.token_ids, self.mask, layout.token_types, layout.positions)
-        self._along_tokens = [name for name in roles if name and not has_past]
+        has_past = any(name in first.values for name in roles.caches)
+        self.mask = None if has_past else roles.mask
+        parallel = (roles.token_ids, self.mask, roles.token_types, roles.positions)
+        self._along_tokens = [name for name in parallel if name and not has_past]
         for name, shape in self._shapes.items():
             self._shapes[name] = self._loosened(name, shape)
         feeds = self._feeds(first)
         if self.mask:
             self._along_tokens += [name for name in feeds if self._follows_mask(name, feeds, self.mask)]
         length = feeds[self._along_tokens[0]].shape[1] if self._along_tokens else 0
-        self._token_labels = first.label is not None and first.label.shape == (length,) and length > 1
+        self._label_type, label_shape = ("", ()) if first.label is None else (first.label.dtype.name, first.label.shape)
+        self._token_labels = self._label_type == "float64" and label_shape == (length,) and length > 1
         self._label_rank = None if first.label is None else first.label.ndim
         self._ranks = {name: feed.ndim for name, feed in feeds.items()}
         self._left_padded = False
@@ -63,7 +67,7 @@ class RowMaker:
         label = None if label is None else label[None]
         if self._along_tokens:
             label = self._fit_length(feeds, label)
-        return [feeds[name] for name in self._layout.inputs] + ([] if label is None else [label])
+        return [feeds[name] for name in self._roles.inputs] + ([] if label is None else [label])
 
     def fields(self) -> tuple[tuple[StoredArray, ...], StoredArray | None]:
         """Those of the inputs and the label, given all rows that were made."""
@@ -75,23 +79,23 @@ class RowMaker:
                 dtype=port.dtype,
                 rank=self._ranks[name],
                 padding=self._padding(name) if pads and name in self._along_tokens else None,
-                shared=name == self._layout.cache_switch,
+                shared=name == self._roles.cache_switch,
             )
-            for name, port in self._layout.inputs.items()
+            for name, port in self._roles.inputs.items()
         )
         if self._label_rank is None:
             return inputs, None
         padding = IGNORED_LABEL if pads and self._token_labels else None
-        return inputs, StoredArray(name="label", dtype="float64", rank=self._label_rank + 1, padding=padding)
+        return inputs, StoredArray(name="label", dtype=self._label_type, rank=self._label_rank + 1, padding=padding)
 
     def _is_whole_batch(self, name: str, value: Any) -> bool:
-        declared = self._layout.inputs[name].shape
+        declared = self._roles.inputs[name].shape
         shape = self._numbers(name, value).shape
         return declared is not None and fits(shape, declared) and shape[0] != 1
 
-    def _loosened(self, name: str, shape: Shape | None) -> Shape | None:
+    def _loosened(self, name: str, shape: DeclaredShape | None) -> DeclaredShape | None:
         """The shape that one row must fit: batches are filled, and tokens padded, later."""
-        if shape and self.batched and name != self._layout.cache_switch:
+        if shape and self.batched and name != self._roles.cache_switch:
             shape = (1, *shape[1:])
         if shape and name in self._along_tokens and self.mask:
             shape = (shape[0], None)
@@ -100,7 +104,7 @@ class RowMaker:
     def _follows_mask(self, name: str, feeds: dict[str, Array], mask: str) -> bool:
         if name in self._along_tokens or feeds[name].shape[:2] != feeds[mask].shape:
             return False
-        declared, masks = self._layout.inputs[name].shape, self._layout.inputs[mask].shape
+        declared, masks = self._roles.inputs[name].shape, self._roles.inputs[mask].shape
         return declared is not None and masks is not None and declared[1] == masks[1]
 
     def _numbers(self, name: str, value: Any) -> Array:
@@ -113,7 +117,7 @@ class RowMaker:
         feeds = {}
         for name, value in sample.values.items():
             try:
-                feeds[name] = as_feed(as_type(as_numbers(value), self._layout.inputs[name]), self._shapes[name])
+                feeds[name] = as_feed(as_type(as_numbers(value), self._roles.inputs[name]), self._shapes[name])
             except CellError as error:
                 raise self._error(name, str(error)) from None
         for name in self._along_tokens:
@@ -124,26 +128,26 @@ class RowMaker:
         return feeds
 
     def _derive(self, feeds: dict[str, Array]) -> None:
-        layout = self._layout
-        assert layout.token_ids
-        ids = feeds[layout.token_ids]
+        roles = self._roles
+        assert roles.token_ids
+        ids = feeds[roles.token_ids]
 
         def supply(name: str | None, array: Array) -> None:
             if name and name not in feeds:
-                feeds[name] = array.astype(layout.inputs[name].dtype)
+                feeds[name] = array.astype(roles.inputs[name].dtype)
 
         real = np.ones(ids.shape, bool)
-        if layout.mask in feeds and feeds[layout.mask].shape == ids.shape:
-            real = feeds[layout.mask] != 0
+        if roles.mask in feeds and feeds[roles.mask].shape == ids.shape:
+            real = feeds[roles.mask] != 0
         elif self._pad_id is not None:
             # Only a run of pad tokens at either end is padding.
             tokens = ids != self._pad_id
             real = np.logical_or.accumulate(tokens, 1) & np.logical_or.accumulate(tokens[:, ::-1], 1)[:, ::-1]
-        supply(layout.mask, real)
-        supply(layout.token_types, np.zeros(ids.shape))
-        supply(layout.positions, np.maximum(real.cumsum(axis=1) - 1, 0))
-        supply(layout.cache_switch, np.zeros(1))
-        for name, shape in layout.caches.items():
+        supply(roles.mask, real)
+        supply(roles.token_types, np.zeros(ids.shape))
+        supply(roles.positions, np.maximum(real.cumsum(axis=1) - 1, 0))
+        supply(roles.cache_switch, np.zeros(1))
+        for name, shape in roles.caches.items():
             supply(name, np.zeros(shape))
 
     def _fit_length(self, feeds: dict[str, Array], label: Array | None) -> Array | None:
@@ -162,7 +166,7 @@ class RowMaker:
         real = np.flatnonzero(feeds[self.mask].any(axis=0))
         if not len(real):
             raise self._error(self.mask, "it hides every token")
-        fixed = self._layout.fixed_length
+        fixed = self._roles.fixed_length
         if fixed == length:
             return label
         start, stop = int(real[0]), int(real[-1]) + 1
@@ -182,7 +186,7 @@ class RowMaker:
         return resized(label, IGNORED_LABEL) if self._token_labels and label is not None else label
 
     def _padding(self, name: str) -> int:
-        return (self._pad_id or 0) if name == self._layout.token_ids else 0
+        return (self._pad_id or 0) if name == self._roles.token_ids else 0
 
     def _error(self, name: str, problem: str) -> InputCellError:
-        return InputCellError(name, f"{problem}. The model takes {describe(self._layout.inputs[name])}")
+        return InputCellError(name, f"{problem}. The model takes {describe(self._roles.inputs[name])}")
