@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from calibrant.arrays import Array
 from calibrant.data.batch import Batch
-from calibrant.evaluate import differences as d
+from calibrant.evaluate import row_sums as d
 from calibrant.evaluate.outputs import CLASS_SCORES, Kind, OutputLayout
 from calibrant.records import Record
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from calibrant.arrays import Array, Floats
 from calibrant.data.batch import Batch
 from calibrant.data.dataset import Dataset
-from calibrant.evaluate import differences as d
+from calibrant.evaluate import row_sums as d
 from calibrant.evaluate.accumulator import decibels, noise_ratio
 from calibrant.graph.scopes import is_op, values_by_name
 from calibrant.quant.calibrate.probe import Probe

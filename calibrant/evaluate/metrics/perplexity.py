@@ -9,11 +9,11 @@ from calibrant.arrays import Array
 from calibrant.data.batch import Batch
 from calibrant.data.dataset import Dataset
 from calibrant.errors import InputError
-from calibrant.evaluate.differences import PIECE, PROBABILITY_FLOOR
 from calibrant.evaluate.evidence import Evidence
 from calibrant.evaluate.metrics.classification import has_token_scores
 from calibrant.evaluate.metrics.scorer import MetricChoice, MetricResult, OutputScorer, ratio_of_sums
 from calibrant.evaluate.outputs import as_table
+from calibrant.evaluate.row_sums import PIECE, PROBABILITY_FLOOR
 
 # The logarithm of perplexity rises by the KL divergence on average, but by half as much again on some texts.
 KL_SHARE = 0.7
