@@ -112,9 +112,6 @@ class Editor:
         node.replace_input_with(index, value)
         self.release(old)
 
-    def add_node(self, op: str, inputs: list[ir.Value], graph: ir.Graph) -> ir.Node:
-        return self.at_end(graph, op).node(op, *inputs)
-
     def integers(self, numbers: ArrayLike, stem: str) -> ir.Value:
         """A new INT64 initializer, as for a shape or axes."""
         return self.constant(np.array(numbers, np.int64), stem)

@@ -1,7 +1,6 @@
 """The float graph with a switch on each source of error, so that one session can measure them all."""
 
 from collections.abc import Collection
-from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +10,6 @@ from calibrant.graph.constants import constant_of
 from calibrant.graph.edit import Editor
 from calibrant.graph.scopes import values_by_name, walk
 from calibrant.quant.emit.conversions import denormalize, grid_of, normalize
-from calibrant.quant.emit.cursor import Cursor, reroute
 from calibrant.quant.emit.layers import set_bias
 from calibrant.quant.emit.weights import restore
 from calibrant.quant.plan.layers import bias_of
@@ -48,8 +46,10 @@ class SwitchedGraph:
             variable, readers = plan.variables[index], [nodes[each.node] for each in plan.layers if each.reads == index]
             value = values[variable.value] if variable.axis == 1 else readers[0].inputs[0]
             assert value is not None
-            write_switch = partial(self._switched, value, variable, encoding, self._switches[index])
-            switched = reroute(value, write_switch) if variable.axis == 1 else write_switch()
+            uses = value.uses()
+            switched = self._switched(value, variable, encoding, self._switches[index])
+            if variable.axis == 1:
+                self._editor.replace(value, switched, uses=uses, rename=True)
             for reader in readers:
                 reader.replace_input_with(0, switched)
         for name in self._users:
@@ -86,15 +86,15 @@ class SwitchedGraph:
         self._editor.model.graph.inputs.append(weight)
 
     def _switched(self, value: ir.Value, variable: Variable, encoding: Encoding, switch: ir.Value) -> ir.Value:
-        branches = {}
-        for name in ("then_branch", "else_branch"):
-            body = branches[name] = ir.Graph([], [], nodes=[], name=self._editor.namer.fresh(name))
-            end = self._editor.add_node("Identity", [value], graph=body)
-            end.outputs[0].type = ir.TensorType(ir.DataType.FLOAT)
-            body.outputs.append(end.outputs[0])
-        end = branches["then_branch"][0]
-        write = Cursor(self._editor, "rounded", before=end)
+        branches = {name: ir.Graph([], [], nodes=[], name=name) for name in ("then_branch", "else_branch")}
+        write = self._editor.at_end(branches["then_branch"], "rounded")
         normalized, grid = normalize(write, value, variable, encoding), grid_of(encoding)
         rounded = write("DequantizeLinear", write("QuantizeLinear", normalized, *grid), *grid)
-        end.replace_input_with(0, denormalize(write, rounded, variable, encoding))
-        return Cursor.following(self._editor, value)("If", switch, **branches)
+        for body, result in zip(
+            branches.values(), (denormalize(write, rounded, variable, encoding), value), strict=True
+        ):
+            body.outputs.append(self._editor.at_end(body, "switched")("Identity", result))
+            body.outputs[0].type = ir.TensorType(ir.DataType.FLOAT)
+        switched = self._editor.after(value)("If", switch, **branches)
+        switched.type = ir.TensorType(ir.DataType.FLOAT)
+        return switched
