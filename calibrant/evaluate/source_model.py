@@ -2,8 +2,6 @@
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
-from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from calibrant.arrays import Array, Feeds
 from calibrant.data.batch import Batch
@@ -11,7 +9,8 @@ from calibrant.data.dataset import Dataset
 from calibrant.errors import InputError
 from calibrant.evaluate.last_nodes import Tail, maker_of
 from calibrant.graph.constants import tensor_of
-from calibrant.graph.names import Namer
+from calibrant.graph.edit import Editor
+from calibrant.graph.functions import inline_calls
 from calibrant.graph.scopes import is_op, walk
 from calibrant.records import Ref
 from calibrant.runtime.ort import open_graph, session_run
@@ -26,8 +25,7 @@ VOCABULARY_TO_WIDTH = 4
 class SourceModel:
     def __init__(self, store: Store, source: Ref) -> None:
         model = get_graph(store, source)
-        if model.functions:
-            InlinePass()(model)
+        inline_calls(model)
         outputs = list(model.graph.outputs)
         self.output_names = [output.name or "" for output in outputs]
         self.makers = [maker_of(output) for output in outputs]
@@ -67,7 +65,10 @@ class SourceModel:
     def _run_rows(self, feeds: Feeds, batch: Batch) -> list[Array]:
         try:
             return self._run(feeds)
-        except (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.RuntimeException) as error:
+        except Exception as error:
+            # ONNX Runtime's errors have no public name, and no base class of their own.
+            if not type(error).__module__.startswith("onnxruntime"):
+                raise
             shapes = ", ".join(f"{name} {list(feed.shape)}" for name, feed in feeds.items())
             raise InputError(
                 f"The FP32 model fails on rows {batch.rows.tolist()} ({shapes}): {str(error).strip()} "
@@ -93,8 +94,7 @@ def _vocabulary(model: ir.Model) -> int:
 
 
 def _output_shapes(model: ir.Model, values: list[ir.Value]) -> None:
-    namer = Namer(model)
+    write = Editor(model).at_end(model.graph, "shape")
     for value in values:
-        shape = ir.Value(name=namer.fresh("shape"), type=ir.TensorType(ir.DataType.INT64))
-        model.graph.append(ir.node("Shape", [value], outputs=[shape]))
-        model.graph.outputs.append(shape)
+        model.graph.outputs.append(write("Shape", value))
+        model.graph.outputs[-1].dtype = ir.DataType.INT64

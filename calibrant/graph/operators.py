@@ -1,9 +1,10 @@
-"""Families of standard operators, and readers of the arguments that say which axes they work on."""
+"""Families of standard operators, and readers of their axes and biases."""
 
 import onnx_ir as ir
 
+from calibrant.arrays import Array
 from calibrant.graph.constants import constant_of, tensor_of
-from calibrant.graph.scopes import input_at
+from calibrant.graph.scopes import input_at, is_op, sole_reader
 
 # Each output element comes from the same element of the first input. Other inputs are scalars.
 UNARY = (
@@ -68,3 +69,17 @@ def slices_of(node: ir.Node, rank: int) -> dict[int, slice] | None:
 
 def permutation_of(transpose: ir.Node, rank: int) -> tuple[int, ...]:
     return tuple(transpose.attributes.get_ints("perm") or reversed(range(rank)))
+
+
+def measured_axes(shape: ir.Node) -> slice:
+    """The axes whose lengths a Shape gives."""
+    return slice(shape.attributes.get_int("start"), shape.attributes.get_int("end"))
+
+
+def added_bias(product: ir.Value, channels: int) -> tuple[Array | None, ir.Value]:
+    """The constant row that is added to a MatMul's product, and the sum. Without one: None, and the product."""
+    if (reader := sole_reader(product)) is not None and is_op(reader, "Add", "Sum"):
+        addends = [value for value in reader.inputs if value is not product]
+        if len(addends) == 1 and (bias := tensor_of(addends[0])) is not None and bias.shape.numpy() == (channels,):
+            return constant_of(addends[0]), reader.outputs[0]
+    return None, product

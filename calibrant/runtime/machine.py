@@ -6,18 +6,25 @@ import re
 from functools import cache
 from pathlib import Path
 
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+import numpy as np
 
 
 @cache
-def cpu_name() -> str:
+def _cpuinfo(field: str) -> str:
     description = Path("/proc/cpuinfo")
-    found = re.search(r"^model name\s*: (.+)", description.read_text() if description.exists() else "", re.MULTILINE)
-    return found[1].strip() if found else platform.processor() or platform.machine()
+    found = re.search(rf"^(?:{field})\s*: (.+)", description.read_text() if description.exists() else "", re.MULTILINE)
+    return found[1].strip() if found else ""
+
+
+def cpu_name() -> str:
+    return _cpuinfo("model name") or platform.processor() or platform.machine()
 
 
 def cpu_features() -> str:
-    return " ".join(name for name, present in __cpu_features__.items() if present)
+    """The vector instructions that NumPy finds, and those for 8-bit products, which it does not list."""
+    levels = np.show_config("dicts")["SIMD Extensions"]
+    products = re.findall(r"\w*(?:vnni|int8|i8mm|asimddp)\w*", _cpuinfo("flags|Features"))
+    return " ".join([*levels.get("baseline", ()), *levels.get("found", ()), *products])
 
 
 def machine() -> str:

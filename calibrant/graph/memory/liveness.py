@@ -1,13 +1,13 @@
 """When each activation holds memory, on one time line through all scopes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from calibrant.graph.constants import tensor_of
-from calibrant.graph.disjoint_sets import Groups
 from calibrant.graph.operators import RESHAPING
+from calibrant.graph.partition import partition
 from calibrant.graph.scopes import bodies, is_op, producer_of, sole_reader, walk
 
 # Between DequantizeLinear and QuantizeLinear, runtimes run these on the integers.
@@ -32,11 +32,8 @@ def lifetimes(model: ir.Model, sizes: Mapping[str, int]) -> list[Lifetime]:
     spans: dict[ir.Value, list[int]] = {}
     _record_spans(model.graph, 0, spans)
     constants = constant_values(model)
-    storage = _shared_storage(model, constants)
-    for value in spans:
-        storage.join(value)
     found = []
-    for group in storage.all():
+    for group in partition((), [*_shared_storage(model, constants), *([value] for value in spans)]):
         values = [value for value in group if value in spans and value not in constants and value.name in sizes]
         if values:
             first, last = min(spans[value][0] for value in values), max(spans[value][1] for value in values)
@@ -82,23 +79,21 @@ def _record_spans(graph: ir.Graph, step: int, spans: dict[ir.Value, list[int]]) 
     return step, outer
 
 
-def _shared_storage(model: ir.Model, constants: set[ir.Value]) -> Groups[ir.Value]:
+def _shared_storage(model: ir.Model, constants: set[ir.Value]) -> Iterator[Sequence[ir.Value]]:
     """Joins each view to its source, and each float that an integer kernel never makes to the integers."""
-    storage = Groups[ir.Value]()
     for node in walk(model.graph):
         if not node.inputs or (source := node.inputs[0]) is None or source in constants:
             continue
         if is_op(node, "MatMulInteger"):
-            storage.join(*_rescaled(node.outputs[0]))
+            yield _rescaled(node.outputs[0])
         elif is_op(node, *RESHAPING, "Identity") or (
             is_op(node, "DequantizeLinear")
             and not node.outputs[0].is_graph_output()
             and all(_integer_outputs(reader) is not None for reader in node.outputs[0].consumers())
         ):
-            storage.join(source, node.outputs[0])
+            yield source, node.outputs[0]
         elif outputs := _integer_outputs(node):
-            storage.join(*outputs)
-    return storage
+            yield outputs
 
 
 def _integer_outputs(node: ir.Node) -> list[ir.Value] | None:

@@ -16,6 +16,7 @@ from calibrant.graph.operators import (
     UNARY,
     axes_of,
     integers_of,
+    measured_axes,
     permutation_of,
     sliced_axes,
 )
@@ -229,7 +230,7 @@ def _range(known: Symbolic, node: ir.Node, _: Dims) -> Dims | None:
 
 
 def _shape(known: Symbolic, node: ir.Node, source: Dims) -> Dims:
-    return (len(source[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]),)
+    return (len(source[measured_axes(node)]),)
 
 
 RULES: dict[str, Callable[[Symbolic, ir.Node, Dims], Dims | None]] = {

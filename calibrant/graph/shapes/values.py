@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from calibrant.graph.operators import RESHAPING, slices_of
+from calibrant.graph.operators import RESHAPING, measured_axes, slices_of
 from calibrant.graph.shapes.dims import Algebra, Dim, Dims
 
 Contents = tuple[Dim | None, ...]
@@ -15,7 +15,7 @@ def evaluate(node: ir.Node, inputs: Sequence[Contents | None], first: Dims | Non
     """The contents of a node's scalar or vector output, given those of its inputs and the dims of the first."""
     op, data = node.op_type, inputs[0]
     if op == "Shape" and first is not None:
-        return first[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
+        return first[measured_axes(node)]
     if op == "Concat":
         parts = [
             contents if contents is not None else _unknown(value)
@@ -28,16 +28,21 @@ def evaluate(node: ir.Node, inputs: Sequence[Contents | None], first: Dims | Non
         return data
     if op == "Cast" and node.attributes.get_int("to") in WIDE_INTEGERS:
         return data if all(abs(dim) < 2**31 for dim in data if isinstance(dim, int)) else None
-    if op == "Gather" and (indices := inputs[1]) is not None:
-        return tuple(data[i] if isinstance(i, int) and -len(data) <= i < len(data) else None for i in indices)
-    if op == "Slice" and (cuts := slices_of(node, 1)):
-        return data[cuts[0]]
+    if op in ("Gather", "Slice"):
+        return pick(node, data, inputs[1])
     if op in ("Add", "Sub", "Mul", "Div", "Equal", "Where") and None not in inputs:
         operands = [contents or () for contents in inputs]
         length = max(map(len, operands))
         columns = zip(*(operand * length if len(operand) == 1 else operand for operand in operands), strict=False)
         return tuple(_element(op, column, algebra) for column in columns)
     return None
+
+
+def pick(node: ir.Node, data: Contents, indices: Sequence[Dim | None] | None) -> Contents | None:
+    """What a Gather or a Slice takes of a vector."""
+    if node.op_type == "Gather" and indices is not None:
+        return tuple(data[i] if isinstance(i, int) and -len(data) <= i < len(data) else None for i in indices)
+    return data[cuts[0]] if node.op_type == "Slice" and (cuts := slices_of(node, 1)) else None
 
 
 def _unknown(value: ir.Value | None) -> Contents | None:

@@ -12,9 +12,10 @@ import onnx_ir as ir
 from calibrant.graph.constants import constant_of, scalar_of, stored_constant, tensor_of
 from calibrant.graph.edit import Editor
 from calibrant.graph.node_runner import NodeEvaluator
-from calibrant.graph.operators import WEIGHT_CARRIERS
+from calibrant.graph.operators import WEIGHT_CARRIERS, integers_of, measured_axes
 from calibrant.graph.scopes import is_op, is_pure, is_read, producer_of, walk
 from calibrant.graph.shapes.inference import dimensions_of, infer_shapes
+from calibrant.graph.shapes.values import pick
 from calibrant.passes.canonical.remove_identities import passed_through
 from calibrant.store.objects import Store
 
@@ -22,7 +23,6 @@ from calibrant.store.objects import Store
 FREE_ELEMENTS = 1024
 # Folding reveals shapes, and shapes allow more folding. The bound keeps the time linear.
 MOST_ROUNDS = 8
-UNKNOWN = -1
 
 
 def fold_constants(model: ir.Model, store: Store) -> None:
@@ -113,16 +113,12 @@ class _Folder:
         # An output's shape is as its author declared it, which runtimes do not enforce.
         if shape is None or measured is None or dimensions is None or measured.is_graph_output():
             return False
-        window = slice(shape.attributes.get_int("start"), shape.attributes.get_int("end"))
-        sizes = np.array([size if isinstance(size, int) else UNKNOWN for size in dimensions[window]], np.int64)
-        results = [sizes]
-        if node is not shape:
-            if any(value is not None and tensor_of(value) is None for value in node.inputs[1:]):
-                return False
-            results = self.evaluator.run(node, [sizes, *map(constant_of, node.inputs[1:])]) or []
-        if not results or (results[0] == UNKNOWN).any():
+        sizes = tuple(size if isinstance(size, int) else None for size in dimensions[measured_axes(shape)])
+        picked = sizes if node is shape else pick(node, sizes, integers_of(node.inputs[1]))
+        if picked is None or None in picked:
             return False
-        self.editor.replace_by_constants(node, [ir.Tensor(results[0])])
+        layout = np.asarray(constant_of(node.inputs[1])).shape if is_op(node, "Gather") else (len(picked),)
+        self.editor.replace_by_constants(node, [ir.Tensor(np.array(picked, np.int64).reshape(layout))])
         return True
 
     def _take_branch(self, node: ir.Node) -> bool:

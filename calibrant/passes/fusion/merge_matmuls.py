@@ -8,11 +8,11 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
-from calibrant.arrays import Array
 from calibrant.graph.constants import constant_of, stored_constant, tensor_of
 from calibrant.graph.edit import Editor
+from calibrant.graph.operators import added_bias
 from calibrant.graph.origins import inherit
-from calibrant.graph.scopes import is_op, operand, scopes, sole_reader, use_count
+from calibrant.graph.scopes import is_op, operand, scopes, use_count
 from calibrant.store.objects import Store
 
 
@@ -35,7 +35,10 @@ def _has_own_weight(node: ir.Node) -> bool:
 def _merge(editor: Editor, store: Store, layers: list[ir.Node]) -> None:
     first, stem = layers[0], f"{layers[0].name}_merged"
     weights = [np.asarray(constant_of(layer.inputs[1])) for layer in layers]
-    results, biases = zip(*map(_biased, layers, weights), strict=True)
+    added = [added_bias(layer.outputs[0], weight.shape[1]) for layer, weight in zip(layers, weights, strict=True)]
+    biases = [
+        np.zeros_like(weight[0]) if bias is None else bias for (bias, _), weight in zip(added, weights, strict=True)
+    ]
     weight = editor.constant(stored_constant(store, np.hstack(weights)), f"{stem}_weight")
     write = editor.before(first, stem)
     merged = write.node("MatMul", first.inputs[0], weight)
@@ -44,15 +47,5 @@ def _merge(editor: Editor, store: Store, layers: list[ir.Node]) -> None:
     if (bias := np.hstack(biases)).any():
         whole = write("Add", whole, editor.constant(bias, f"{stem}_bias"))
     split = write.node("Split", whole, [len(bias) for bias in biases], outputs=len(layers), axis=-1)
-    for result, part in zip(results, split.outputs, strict=True):
+    for (_, result), part in zip(added, split.outputs, strict=True):
         editor.take_over(result, part)
-
-
-def _biased(layer: ir.Node, weight: Array) -> tuple[ir.Value, Array]:
-    """The layer's result with its bias, and the bias."""
-    product = layer.outputs[0]
-    if (add := sole_reader(product)) is not None and is_op(add, "Add"):
-        bias = constant_of(add.inputs[add.inputs[0] is product])
-        if bias is not None and bias.shape == weight.shape[1:]:
-            return add.outputs[0], bias
-    return product, np.zeros_like(weight[0])

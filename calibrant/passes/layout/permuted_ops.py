@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.graph.edit import Editor
-from calibrant.graph.operators import BROADCASTING, REDUCING, UNARY, axes_of, integers_of, sliced_axes
+from calibrant.graph.operators import BROADCASTING, REDUCING, UNARY, axes_of, integers_of, measured_axes, sliced_axes
 from calibrant.graph.scopes import input_at, is_op, operand
 
 Order = tuple[int, ...]
@@ -69,7 +69,7 @@ def respell(editor: Editor, node: ir.Node, order: Order) -> None:
         else:
             editor.rewire(node, 1, editor.integers(reduced, stem))
     elif is_op(node, "Shape"):
-        wanted = editor.integers(order[node.attributes.get_int("start", 0) : node.attributes.get_int("end")], stem)
+        wanted = editor.integers(order[measured_axes(node)], stem)
         write = editor.before(node, stem)
         editor.take_over(node.outputs[0], write("Gather", write("Shape", *node.inputs), wanted))
 

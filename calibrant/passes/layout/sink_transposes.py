@@ -15,9 +15,9 @@ import onnx_ir as ir
 
 from calibrant.graph.agnostic import AgnosticPort, marked_ports
 from calibrant.graph.constants import constant_of, stored_constant, tensor_of
-from calibrant.graph.disjoint_sets import Groups
 from calibrant.graph.edit import Editor, drop_if_unread
 from calibrant.graph.operators import permutation_of
+from calibrant.graph.partition import partition
 from calibrant.graph.scopes import bodies, is_op, operand, producer_of, scopes, walk
 from calibrant.graph.shapes.inference import infer_shapes
 from calibrant.passes.layout.permuted_ops import Order, absorbs, inverse, layout_inputs, rank_of, respell
@@ -113,7 +113,7 @@ class _Sinker:
         return bool(changes)
 
     def _find_regions(self) -> list[_Region]:
-        groups = Groups[ir.Value]()
+        ties: list[list[ir.Value]] = []
         nodes, narrow, stacks = [], [], []
         for node in walk(self.editor.model.graph):
             for body in bodies(node):
@@ -121,34 +121,35 @@ class _Sinker:
             if indices := layout_inputs(node):
                 rank = rank_of(node.outputs[0])
                 wide = [i for i in indices if rank_of(node.inputs[i]) == rank and tensor_of(node.inputs[i]) is None]
-                groups.join(*node.outputs, *(operand(node, index) for index in wide))
+                ties.append([*node.outputs, *(operand(node, index) for index in wide)])
                 self.inner_values.update(node.outputs)
                 self.inner_slots.update((node, index) for index in wide)
                 nodes.append(node)
                 narrow += [(node, index) for index in indices if index not in wide]
             for port in marked_ports(node) if bodies(node) else ():
                 inner = port._replace(input=None, output=None) if port.stacked else port
-                if self._tie(node, inner, groups) and port.stacked:
+                if self._tie(node, inner, ties) and port.stacked:
                     stacks.append((inner.values(node)[0], node, port))
         for graph in scopes(self.editor.model.graph):
             for index, value in enumerate(graph.outputs):
                 self.returned[value].append((graph, index))
-        regions = {groups.leader(values[0]): _Region(values) for values in groups.all()}
+        regions = [_Region(values) for values in partition((), ties)]
+        region_of = {value: region for region in regions for value in region.values}
         for node in nodes:
-            regions[groups.leader(node.outputs[0])].nodes.append(node)
+            region_of[node.outputs[0]].nodes.append(node)
         for node, index in narrow:
-            regions[groups.leader(node.outputs[0])].narrow.append((node, index))
+            region_of[node.outputs[0]].narrow.append((node, index))
         for value, node, port in stacks:
-            regions[groups.leader(value)].stacks.append((node, port))
-        return list(regions.values())
+            region_of[value].stacks.append((node, port))
+        return regions
 
-    def _tie(self, node: ir.Node, port: AgnosticPort, groups: Groups[ir.Value]) -> bool:
+    def _tie(self, node: ir.Node, port: AgnosticPort, ties: list[list[ir.Value]]) -> bool:
         values = port.values(node)
         ranks = set(map(rank_of, values))
         stack_axes = (node.attributes.get_ints(name, ()) for name in ("scan_input_axes", "scan_output_axes"))
         if len(ranks) != 1 or (ranks.pop() or 0) < 2 or (port.stacked and any(map(any, stack_axes))):
             return False
-        groups.join(*values)
+        ties.append(values)
         self.inner_values.update(port._replace(input=None, body_output=None).values(node))
         if port.input is not None:
             self.inner_slots.add((node, port.input))
