@@ -1,7 +1,7 @@
 """What a run gives back: to Python as it is, and to `--json` as JSON."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from calibrant.records import Record, Ref
 
@@ -35,6 +35,15 @@ class Check(Record):
     @property
     def mark(self) -> str:
         return "FAIL" if self.is_failure else "pass" if self.gated else "info"
+
+
+class Champion(NamedTuple):
+    """The registered version that has the alias."""
+
+    version: int
+    run_id: str | None
+    source: str | None
+    """A digest of the FP32 model's files. None for a version that Calibrant did not register."""
 
 
 class Registration(Record):

@@ -10,12 +10,12 @@ from prefect.context import FlowRunContext
 from prefect.task_runners import TaskRunner
 
 from calibrant.errors import CalibrantError, InputError
-from calibrant.tasks.run import Run
+from calibrant.tasks.job_run import JobRun
 
 WORKER_WAIT_SECONDS = 120
 
 
-def for_each_model(run: Run, work: Callable[[Run, str], None]) -> None:
+def for_each_model(run: JobRun, work: Callable[[JobRun, str], None]) -> None:
     """One model after another; or all at once, each from a thread that sends its steps to the cluster."""
     context, address = FlowRunContext.get(), run.job.execution.dask
     if address is None or context is None:

@@ -10,11 +10,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from calibrant.config.job import Job
-from calibrant.flows.outline import step_names
 from calibrant.imports import quick_imports
 from calibrant.results import Result
 from calibrant.servers.prefect_server import prefect_session, reaching_prefect
-from calibrant.tasks.run import open_run
+from calibrant.targets.pass_lists import pass_lists
+from calibrant.tasks.job_run import open_job_run
 
 # A session changes the process's environment and logging, so calls from several threads take turns.
 _one_session = threading.RLock()
@@ -22,9 +22,9 @@ _one_session = threading.RLock()
 
 def launch(job: Job, in_memory: Mapping[str, object] | None = None, *, owns_process: bool = False) -> Result:
     """Inside a running Prefect flow, this one becomes its subflow."""
-    step_names(job)
+    pass_lists(job)  # An unknown target or pass is refused before anything starts.
     is_nested = _is_in_a_flow()
-    with open_run(job, in_memory) as run, ExitStack() as stack:
+    with open_job_run(job, in_memory) as run, ExitStack() as stack:
         if not is_nested:
             stack.enter_context(_one_session)
         if not (owns_process or gc.get_freeze_count()):
@@ -32,8 +32,7 @@ def launch(job: Job, in_memory: Mapping[str, object] | None = None, *, owns_proc
         with quick_imports():
             if not is_nested:
                 stack.enter_context(_quiet_session(job.home))
-            from calibrant.flows.inputs import read_ahead
-            from calibrant.flows.quantize import quantize_flow
+            from calibrant.flows.quantize import quantize_flow, read_ahead
 
         if not is_nested:
             read_ahead(run)

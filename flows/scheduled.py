@@ -23,7 +23,7 @@ from calibrant.imports import quick_imports
 from calibrant.results import Result
 from calibrant.store.served import end_with_serve
 from calibrant.store.steps import step_key
-from calibrant.tasks.run import Run, open_run
+from calibrant.tasks.job_run import JobRun, open_job_run
 from calibrant.tracking.registry import find_alias
 from calibrant.tracking.retention import sweep_home
 from calibrant.tracking.scheduled_runs import last_settled, mark_settled
@@ -34,7 +34,7 @@ def job_flow(job_file: str, home: str, force: bool = False) -> State[Any]:
     """Reads the job, its model and its data afresh. If any has changed: quantizes, registers and perhaps promotes."""
 
     def work() -> State[Any]:
-        with open_run(load_scheduled_job(Path(job_file), Path(home))) as run:
+        with open_job_run(load_scheduled_job(Path(job_file), Path(home))) as run:
             return _run_if_changed(run, force=force)
 
     return _unattended(work)
@@ -64,7 +64,7 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))
 
 
-def _run_if_changed(run: Run, *, force: bool) -> State[Any]:
+def _run_if_changed(run: JobRun, *, force: bool) -> State[Any]:
     job_digest = hashlib.sha256(f"{run.job.name}/{run.job.registry.name}".encode()).hexdigest()
     asked = run.tracker.send(last_settled, experiment=run.job.tracking.experiment, job=job_digest)
     inputs, last = _inputs_digest(run), asked.result()
@@ -95,18 +95,17 @@ def _run_if_changed(run: Run, *, force: bool) -> State[Any]:
     return Completed(message=" ".join(each.registration.message for each in result.outcomes if each.registration))
 
 
-def _inputs_digest(run: Run) -> str | None:
+def _inputs_digest(run: JobRun) -> str | None:
     """Of all that decides the result. None for bad input, which the flow then meets again and logs."""
     with quick_imports():
         from calibrant.evaluate.metrics.custom import metric_source
-        from calibrant.flows.inputs import read_inputs
+        from calibrant.flows.quantize import read_ahead
         from calibrant.targets.table import load_target
-        from calibrant.tasks.lineage import Lineage
 
     job = run.job
     with suppress(InputError):
         # Outside the flow's context these steps are no tasks, so the DAG does not show them twice.
-        read = [Context().run(read_inputs, Lineage(run), model) for model in job.model]
+        read = Context().run(read_ahead, run)
         settings = job.model_dump(exclude={"schedule": True, "home": True, "execution": {"dask"}})
         targets = [load_target(name) for name in job.target]
         return step_key(
@@ -115,7 +114,7 @@ def _inputs_digest(run: Run) -> str | None:
     return None
 
 
-def _is_delivered(run: Run) -> bool:
+def _is_delivered(run: JobRun) -> bool:
     """Whether what the last run handed over is still there: a serving model, and each file."""
     job = run.job
     for model in job.model:

@@ -1,1 +1,1 @@
-"""One thin Prefect task per step."""
+"""One thin Prefect task per step, and what a job's tasks share."""

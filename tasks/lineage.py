@@ -9,13 +9,14 @@ from prefect import State
 from calibrant.records import Ref
 from calibrant.results import StepUse
 from calibrant.store.objects import REF_PATTERN
+from calibrant.store.runs import Artifacts
 from calibrant.store.steps import StepRecord
-from calibrant.tasks.run import Run
+from calibrant.tasks.job_run import JobRun
 
 
 @dataclass(frozen=True)
 class Lineage:
-    run: Run
+    run: JobRun
     label: str = ""
     """Tells this lineage's task runs from those of the job's other models and targets."""
     done: list[tuple[StepUse, State[Any] | None]] = field(default_factory=list)
@@ -28,14 +29,12 @@ class Lineage:
         return tuple(use for use, _ in self.done)
 
     @property
-    def artifacts(self) -> dict[str, Ref]:
-        return {use.name: use.artifact for use in self.steps}
+    def artifacts(self) -> Artifacts:
+        return Artifacts.of(self.steps)
 
     def branch(self, label: str) -> Self:
         """A lineage that shares the steps so far, and goes on by itself."""
-        return replace(
-            self, label=", ".join(filter(None, [self.label, label])), done=list(self.done), read=set(self.read)
-        )
+        return replace(self, label=label, done=list(self.done), notes=list(self.notes), read=set(self.read))
 
     def task_run_name(self, name: str) -> str:
         return f"{name} ({self.label})" if self.label else name

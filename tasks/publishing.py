@@ -14,18 +14,18 @@ from calibrant.modelio.export import write_model
 from calibrant.records import Ref
 from calibrant.results import Outcome
 from calibrant.store.objects import Store, sync
+from calibrant.store.runs import Artifacts
+from calibrant.tasks.job_run import JobRun
 from calibrant.tasks.lineage import Lineage
-from calibrant.tasks.run import Run
-from calibrant.tasks.step import as_task
+from calibrant.tasks.prefect_task import as_task
 
 
 def judged_outcome(lineage: Lineage, model: str, target: str) -> Outcome:
     store, made = lineage.run.store, lineage.artifacts
-    verdict = Verdict.get(store, made["verdict"])
-    peaks = {
-        f"peak_activations_{kind}_bytes": float(MemoryPlan.get(store, made[f"plan-memory-{kind}"]).peak_bytes)
-        for kind in ("fp32", "int8")
-    }
+    assert made.verdict
+    verdict = Verdict.get(store, made.verdict)
+    plans = {"peak_activations_fp32_bytes": made.plan_memory_fp32, "peak_activations_int8_bytes": made.plan_memory_int8}
+    peaks = {name: float(MemoryPlan.get(store, plan).peak_bytes) for name, plan in plans.items() if plan}
     return Outcome(
         status="passed" if verdict.passed else "failed",
         error=None if verdict.passed else f"The gate failed: {'; '.join(verdict.failures)}.",
@@ -42,17 +42,23 @@ def judged_outcome(lineage: Lineage, model: str, target: str) -> Outcome:
     )
 
 
-def write_outputs(run: Run) -> None:
+def write_outputs(run: JobRun) -> None:
     """The last thing that a run does, so that any failure leaves `out` as it was."""
 
     def write() -> None:
         """Writes each passed model to its file."""
         outs = {pair: out for pair in run.outcomes if (out := run.job.out_of(*pair))}
-        _write_together(run.store, {out: run.outcomes[pair].step("emit").artifact for pair, out in outs.items()})
+        _write_together(run.store, {out: _emitted(run.outcomes[pair]) for pair, out in outs.items()})
         run.outcomes.update({pair: run.outcomes[pair].model_copy(update={"out": out}) for pair, out in outs.items()})
 
     if run.job.out:
         as_task(write, "write-model", Lineage(run))(wait_for=run.published)
+
+
+def _emitted(outcome: Outcome) -> Ref:
+    emitted = Artifacts.of(outcome.steps).emit
+    assert emitted
+    return emitted
 
 
 def _write_together(store: Store, models: dict[Path, Ref]) -> None:
@@ -69,7 +75,7 @@ def _write_together(store: Store, models: dict[Path, Ref]) -> None:
             sync(place.parent)
 
 
-def summarize(run: Run) -> None:
+def summarize(run: JobRun) -> None:
     if run.outcomes:
         key = re.sub(r"[^a-z0-9]+", "-", f"summary {run.job.name}".lower()).strip("-")
         create_markdown_artifact("\n\n".join(map(_markdown, run.result().outcomes)), key)

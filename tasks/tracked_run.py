@@ -16,8 +16,8 @@ from calibrant.errors import CalibrantError, TrackingError, explain, redact
 from calibrant.results import Outcome
 from calibrant.store.runs import RunRecord, save_run
 from calibrant.tasks.lineage import Lineage
+from calibrant.tasks.prefect_task import as_task
 from calibrant.tasks.publishing import judged_outcome
-from calibrant.tasks.step import as_task
 from calibrant.tracking.contents import gather
 from calibrant.tracking.runs import Opened, close_run, open_run
 
@@ -25,6 +25,7 @@ from calibrant.tracking.runs import Opened, close_run, open_run
 class TrackedRuns:
     def __init__(self, shared: Lineage, model: str) -> None:
         self._run, self._model, self._created = shared.run, model, datetime.now(UTC)
+        self._label = shared.label
         self._lineages = dict.fromkeys(self._run.job.target, shared)
         self._opened: dict[str, Future[Opened]] = {}
 
@@ -32,9 +33,12 @@ class TrackedRuns:
         self._opened = {target: self._open(target) for target in self._lineages}
         return self
 
-    def lineage_for(self, target: str) -> Lineage:
-        self._lineages[target] = self._lineages[target].branch(target if len(self._lineages) > 1 else "")
-        return self._lineages[target]
+    def branch(self, *targets: str) -> Lineage:
+        """A lineage for the next steps of these targets, which have come the same way so far."""
+        apart = "+".join(targets) if len(targets) < len(self._lineages) else ""
+        lineage = self._lineages[targets[0]].branch(", ".join(filter(None, [self._label, apart])))
+        self._lineages |= dict.fromkeys(targets, lineage)
+        return lineage
 
     def publish(self, target: str) -> State[None]:
         """Logs a judged model, passed or failed."""

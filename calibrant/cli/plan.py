@@ -28,11 +28,14 @@ def plan(
 
     import yaml
 
-    from calibrant.flows.outline import step_names
+    from calibrant.flows.dry_run import step_names
 
-    settings, steps = job.model_dump(mode="json"), step_names(job)
+    settings, names = job.model_dump(mode="json"), step_names(job)
     if as_json:
-        print(json.dumps({"status": "planned", "config": settings, "steps": [{"name": name} for name in steps]}))
+        steps = [{"name": name} for name in names[job.target[0]]]
+        print(json.dumps({"status": "planned", "config": settings, "steps": steps}))
         return
     print(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-    print("# Steps, in order:", *(f"# {number:3}. {name}" for number, name in enumerate(steps, 1)), sep="\n")
+    for each, listed in names.items():
+        print(f"# Steps for {each}, in order:" if len(names) > 1 else "# Steps, in order:")
+        print(*(f"# {number:3}. {name}" for number, name in enumerate(listed, 1)), sep="\n")

@@ -3,15 +3,36 @@
 import numpy as np
 import pyarrow as pa
 
+from calibrant.graph.signature import signature_of
 from calibrant.quant.calibrate.statistics import Statistics, read_sample
 from calibrant.quant.spec.encoding import get_encodings
 from calibrant.quant.spec.fit import Fit
 from calibrant.quant.spec.plan import Plan
 from calibrant.records import Ref
-from calibrant.store.documents import put_table
+from calibrant.results import Champion
+from calibrant.store.documents import get_table, put_table
+from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
+from calibrant.store.runs import runs_folder
+from calibrant.store.verify import read_run
 
 SCHEMA = pa.schema({"variable": pa.string(), "clipped_share": pa.float64()})
+
+
+class UnknownDrift(Exception):
+    """Says why the serving model's scales cannot be tried on the new data."""
+
+
+def serving_scales(store: Store, champion: Champion, new_graph: Ref) -> tuple[Ref, Ref, Ref]:
+    """The serving model's float graph, plan and fit."""
+    record = read_run(runs_folder(store) / f"{champion.run_id}.json")
+    made = record.artifacts if record else None
+    graph, plan, fit = (made.check_passes, made.plan, made.fit) if made else (None, None, None)
+    if not (graph and plan and fit and all(map(store.is_intact, (graph, plan, fit)))):
+        raise UnknownDrift(f"this home does not hold the scales of version {champion.version}")
+    if graph != new_graph and _inputs(store, graph) != _inputs(store, new_graph):
+        raise UnknownDrift(f"version {champion.version} takes other inputs")
+    return graph, plan, fit
 
 
 def measure_drift(store: Store, *, plan: Ref, statistics: Ref, fit: Ref) -> Ref:
@@ -26,3 +47,16 @@ def measure_drift(store: Store, *, plan: Ref, statistics: Ref, fit: Ref) -> Ref:
             clipped = (values < low - encoding.channel_scales / 2) | (values > high + encoding.channel_scales / 2)
             rows.append({"variable": variables[index].value, "clipped_share": clipped.mean()})
     return put_table(store, pa.Table.from_pylist(rows, SCHEMA))
+
+
+def drift_note(store: Store, champion: Champion, drift: Ref) -> str:
+    shares = get_table(store, drift).to_pylist()
+    share, variable = max(((row["clipped_share"], row["variable"]) for row in shares), default=(0, ""))
+    clipped = f"{share:.3%} of {variable!r}, and no more of any other variable" if share else "none of this data"
+    return f"Drift: the scales of version {champion.version} would clip {clipped}."
+
+
+def _inputs(store: Store, graph: Ref) -> list[tuple[object, ...]]:
+    """Names, types and fixed sizes: what decides whether the same rows can be fed."""
+    ports = signature_of(get_graph(store, graph)).inputs
+    return [(port.name, port.dtype, [isinstance(size, int) and size for size in port.shape or ()]) for port in ports]

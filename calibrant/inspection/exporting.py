@@ -34,7 +34,7 @@ def export(text: str, home: Path, out: Path | None, *, allow_failed: bool) -> Ex
 
 
 def _export_report(found: StoredRun | Artifact, out: Path) -> Export:
-    if not isinstance(found, StoredRun) or not found.record.artifact("verdict"):
+    if not isinstance(found, StoredRun) or not found.record.artifacts.verdict:
         raise InputError("Only a run that reached a verdict has a report.")
     _check_out(found.store, out)
     page = render_page(Account.of(found.store, found.record))
@@ -57,8 +57,8 @@ def _export_graph(graph: Artifact, out: Path | None, allow_failed: bool) -> Expo
 def _latest_run_with(graph: Artifact) -> tuple[RunRecord | None, bool]:
     """Also whether the graph is known to be a float one."""
     for run in [graph.run] if graph.run else reversed(all_runs(graph.store)):
-        if steps := [use.name for use in run.steps if use.artifact == graph.ref]:
-            return run, "emit" not in steps
+        if any(use.artifact == graph.ref for use in run.steps):
+            return run, run.artifacts.emit != graph.ref
     return None, False
 
 

@@ -32,7 +32,7 @@ class StoredRun:
     record: RunRecord
 
     def graph(self) -> "Artifact":
-        if ref := self.record.artifact("emit"):
+        if ref := self.record.artifacts.emit:
             return Artifact(self.store, ref, self.record).graph()
         raise InputError(f"The run {self.record.id} ended before it made an INT8 model.")
 
@@ -126,9 +126,9 @@ def _only(text: str, found: Sequence[Found]) -> Found:
 
 
 def _step_of(run: StoredRun, step: str) -> Artifact:
-    if ref := run.record.artifact(step):
-        return Artifact(run.store, ref, run.record)
-    names = [use.name for use in run.record.steps]
+    names = {use.name: use.artifact for use in run.record.steps}
+    if step in names:
+        return Artifact(run.store, names[step], run.record)
     nearest = get_close_matches(step, names, n=1)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Its steps are: {', '.join(names) or 'none'}."
     raise InputError(f"The run {run.record.id} has no step {step!r}. {hint}")

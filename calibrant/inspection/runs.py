@@ -11,8 +11,6 @@ from calibrant.results import Check, Status, StepUse
 from calibrant.store.runs import RunRecord
 from calibrant.store.steps import read_step, refs_in
 
-INPUTS = {"load-model": "model", "load-data": "data", "load-eval": "eval"}
-
 
 class RunLine(Record):
     id: str
@@ -73,11 +71,12 @@ def diff_runs(first: StoredRun, second: StoredRun) -> RunDiff:
     made = [{use.name: use.artifact for use in run.steps} for run in both]
     steps, settings = _differing(*made), [_settings(run) for run in (first, second)]
     shared = {name: (before, after) for name, (before, after) in _differing(*settings).items() if _in_all(name, made)}
+    one, other = first.record.artifacts, second.record.artifacts
     return RunDiff(
-        same="emit" in made[0] and "emit" not in steps,
+        same=one.emit is not None and one.emit == other.emit,
         first=RunLine.of(first.record),
         second=RunLine.of(second.record),
-        inputs=tuple(name for step, name in INPUTS.items() if step in steps),
+        inputs=tuple(_differing(one.inputs, other.inputs)),
         settings=_first_readers(shared),
         steps=tuple(steps),
         metrics=_paired(*(run.metrics for run in both)),

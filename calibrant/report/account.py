@@ -21,7 +21,7 @@ from calibrant.report.operators import count_changes, count_operators
 from calibrant.results import StepUse
 from calibrant.store.documents import Document, get_table
 from calibrant.store.objects import Store, file_digest
-from calibrant.store.runs import RunRecord
+from calibrant.store.runs import Artifacts, RunRecord
 
 Kind = TypeVar("Kind", bound=Document)
 
@@ -76,11 +76,11 @@ class Account:
         return cls(store, run.id, run.model, run.target, run.steps)
 
     @cached_property
-    def made(self) -> dict[str, Ref]:
-        return {use.name: use.artifact for use in self.steps}
+    def made(self) -> Artifacts:
+        return Artifacts.of(self.steps)
 
-    def document(self, kind: type[Kind], step: str) -> Kind | None:
-        return kind.get(self.store, self._sound(self.made[step])) if step in self.made else None
+    def document(self, kind: type[Kind], ref: Ref | None) -> Kind | None:
+        return kind.get(self.store, self._sound(ref)) if ref else None
 
     def _sound(self, ref: Ref) -> Ref:
         """Only the file itself is checked: its members may be gigabytes that nothing here reads."""
@@ -91,20 +91,20 @@ class Account:
 
     @cached_property
     def verdict(self) -> Verdict | None:
-        return self.document(Verdict, "verdict")
+        return self.document(Verdict, self.made.verdict)
 
     @cached_property
     def choice(self) -> Choice | None:
-        return self.document(Choice, "search")
+        return self.document(Choice, self.made.search)
 
     @cached_property
     def all_notes(self) -> tuple[str, ...]:
-        documents = (self.document(Splits, "split"), self.verdict)
+        documents = (self.document(Splits, self.made.split), self.verdict)
         return tuple(dict.fromkeys((*self.notes, *(note for each in documents if each for note in each.notes))))
 
     @cached_property
     def layers(self) -> list[LayerRow]:
-        coverage, depth = self.document(Coverage, "coverage"), self.document(Depth, "depth")
+        coverage, depth = self.document(Coverage, self.made.coverage), self.document(Depth, self.made.depth)
         figures = depth.sqnr_db if depth else {}
         return (
             [LayerRow(**dict(layer), sqnr_db=figures.get(layer.name)) for layer in coverage.layers] if coverage else []
@@ -112,7 +112,7 @@ class Account:
 
     @cached_property
     def scales(self) -> list[Scale]:
-        fit, statistics = self.document(Fit, "fit"), self.document(Statistics, "merge-statistics")
+        fit, statistics = self.document(Fit, self.made.fit), self.document(Statistics, self.made.merge_statistics)
         if not (fit and statistics):
             return []
         ranges, table = (
@@ -133,7 +133,7 @@ class Account:
     @cached_property
     def float_graphs(self) -> list[tuple[str, Ref]]:
         """The source model, then the graph after each pass."""
-        before_plan = takewhile(lambda use: use.name != "plan", self.steps)
+        before_plan = takewhile(lambda use: use.artifact != self.made.plan, self.steps)
         return [(use.name, use.artifact) for use in before_plan if use.artifact.endswith(".onnx")]
 
     def graph(self, ref: Ref) -> onnx.ModelProto:

@@ -25,17 +25,17 @@ def render_report(store: Store, outcome: Outcome) -> str:
 
 
 def render_page(run: Account) -> str:
-    plan, choice = run.document(Plan, "plan"), run.choice
+    plan, choice = run.document(Plan, run.made.plan), run.choice
     assert plan and choice
     precisions = {layer.node: choice.precisions[layer.name] for layer in plan.layers}
     template = _environment().get_template("report.html")
     return template.render(
         run=run,
         verdict=run.verdict,
-        accuracy=run.document(Accuracy, "accuracy"),
-        timing=run.document(Timing, "speed"),
-        depth=run.document(Depth, "depth"),
-        memory=[run.document(MemoryPlan, f"plan-memory-{kind}") for kind in ("fp32", "int8")],
+        accuracy=run.document(Accuracy, run.made.accuracy),
+        timing=run.document(Timing, run.made.speed),
+        depth=run.document(Depth, run.made.depth),
+        memory=[run.document(MemoryPlan, ref) for ref in (run.made.plan_memory_fp32, run.made.plan_memory_int8)],
         precisions={each: each.meaning for each in Precision},
         layer_counts=Counter(choice.precisions.values()),
         depth_chart=figures.depth_chart(run.layers),

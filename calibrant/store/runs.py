@@ -1,13 +1,51 @@
 """Which steps and artifacts each run used: what `gc` keeps, and what `inspect` reads."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
 from datetime import datetime
 from pathlib import Path
+from typing import Self
 
 from calibrant.records import Ref
 from calibrant.results import Status, StepUse
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
 from calibrant.store.steps import write_record
+
+
+@dataclass(frozen=True)
+class Artifacts:
+    """What a run's steps made, each under its step's name. None if the step did not run; the last, if it ran twice."""
+
+    load_model: Ref | None
+    load_data: Ref | None
+    load_eval: Ref | None
+    split: Ref | None
+    plan: Ref | None
+    reference: Ref | None
+    check_passes: Ref | None
+    merge_statistics: Ref | None
+    fit: Ref | None
+    search: Ref | None
+    emit: Ref | None
+    coverage: Ref | None
+    accuracy: Ref | None
+    depth: Ref | None
+    speed: Ref | None
+    plan_memory_fp32: Ref | None
+    plan_memory_int8: Ref | None
+    verdict: Ref | None
+    drift: Ref | None
+
+    @classmethod
+    def of(cls, steps: Iterable[StepUse]) -> Self:
+        made = {use.name: use.artifact for use in steps}
+        return cls(*(made.get(field.name.replace("_", "-")) for field in fields(cls)))
+
+    @property
+    def inputs(self) -> dict[str, Ref | None]:
+        """By the settings that name them."""
+        return {"model": self.load_model, "data": self.load_data, "eval": self.load_eval}
 
 
 class RunRecord(Document):
@@ -21,8 +59,9 @@ class RunRecord(Document):
     status: Status
     steps: tuple[StepUse, ...]
 
-    def artifact(self, step: str) -> Ref | None:
-        return next((use.artifact for use in self.steps if use.name == step), None)
+    @property
+    def artifacts(self) -> Artifacts:
+        return Artifacts.of(self.steps)
 
 
 def runs_folder(store: Store) -> Path:

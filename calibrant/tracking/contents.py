@@ -19,27 +19,25 @@ from calibrant.report.page import render_report
 from calibrant.results import Outcome, StepUse
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import REF_PATTERN, Store
+from calibrant.store.runs import Artifacts
 from calibrant.tracking.runs import Contents, ModelFile
-
-DIGESTS = {"load-model": "model", "load-data": "data", "load-eval": "eval", "emit": "int8"}
-USES = {"load-data": "calibration", "load-eval": "evaluation"}
 
 
 def gather(store: Store, outcome: Outcome, folder: Path) -> Contents:
     """Writes a run's files below `folder`."""
-    made = {step.name: step.artifact for step in outcome.steps}
+    made = Artifacts.of(outcome.steps)
     _write_files(store, outcome, folder / "run")
     model = None
-    if outcome.passed:
-        file = write_model(store, made["emit"], folder / "model" / "model.onnx")[0]
-        signature = signature_of(get_graph(store, made["emit"]))
+    if outcome.passed and made.emit:
+        file = write_model(store, made.emit, folder / "model" / "model.onnx")[0]
+        signature = signature_of(get_graph(store, made.emit))
         ports = ([(p.name, p.dtype, p.shape) for p in side] for side in (signature.inputs, signature.outputs))
-        model = ModelFile(file, made["emit"], *ports)
+        model = ModelFile(file, made.emit, *ports)
     # Of the content as it was read, so the same rows have the same digest whatever their file is called.
-    digests = {name: Path(made[step]).stem for step, name in DIGESTS.items() if step in made}
-    read = [(DIGESTS[step], USES[step], ref) for step, ref in made.items() if step in USES]
-    datasets = [(name, store.path(ref), use, len(_row_numbers(store, ref))) for name, use, ref in read]
-    curves = list(_curves(Choice.get(store, made["search"]))) if "search" in made else []
+    digests = {name: Path(ref).stem for name, ref in (made.inputs | {"int8": made.emit}).items() if ref}
+    read = (("data", made.load_data, "calibration"), ("eval", made.load_eval, "evaluation"))
+    datasets = [(name, store.path(ref), use, len(_row_numbers(store, ref))) for name, ref, use in read if ref]
+    curves = list(_curves(Choice.get(store, made.search))) if made.search else []
     return Contents(folder / "run", model, digests, datasets, curves)
 
 
@@ -60,10 +58,10 @@ def _write_files(store: Store, outcome: Outcome, folder: Path) -> None:
         for name, ref in files.items():
             shutil.copyfile(store.path(ref), folder / name)
         listed.append(step.model_dump(mode="json") | {"files": list(files)})
-        if step.name == "split":
-            splits = Splits.get(store, step.artifact)
-            rows = {"statistics": splits.statistics, "choosing": splits.choosing, "gate": splits.gate}
-            _write_json(folder / "rows.json", {name: _row_numbers(store, ref) for name, ref in rows.items()})
+    if split := Artifacts.of(outcome.steps).split:
+        splits = Splits.get(store, split)
+        rows = {"statistics": splits.statistics, "choosing": splits.choosing, "gate": splits.gate}
+        _write_json(folder / "rows.json", {name: _row_numbers(store, ref) for name, ref in rows.items()})
     _write_json(folder / "steps.json", listed, indent=1)
     if outcome.checks:
         (folder / "report.html").write_text(render_report(store, outcome), encoding="utf-8")

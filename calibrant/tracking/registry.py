@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from calibrant.errors import InputError, redact
+from calibrant.results import Champion
 from calibrant.store.objects import Store
 from calibrant.tracking.location import tracking_uri
 
@@ -16,13 +17,6 @@ if TYPE_CHECKING:
 SOURCE_TAG, ARTIFACT_TAG, DECISION_TAG = "calibrant.source", "calibrant.artifact", "calibrant.decision"
 # MLflow answers a missing alias with the second code.
 NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
-
-
-class Champion(NamedTuple):
-    version: int
-    run_id: str | None
-    source: str | None
-    """A digest of the FP32 model's files. None for a version that Calibrant did not register."""
 
 
 def fetch_model(client: "MlflowClient", store: Store, *, uri: str) -> Path:

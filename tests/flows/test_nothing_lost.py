@@ -17,13 +17,12 @@ from support.serving import all_ended, eventually, mlflow_of, mlflow_runs
 from calibrant import progress
 from calibrant.config.loading import load_job
 from calibrant.errors import CalibrantError
-from calibrant.flows.inputs import read_inputs
+from calibrant.flows.quantize import read_ahead
 from calibrant.servers.mlflow_server import mlflow_server
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.steps import all_steps
 from calibrant.store.verify import verify_store
-from calibrant.tasks.lineage import Lineage
-from calibrant.tasks.run import open_run
+from calibrant.tasks.job_run import open_job_run
 
 # Each round kills one job up to four times, and then lets it finish. Raise it for a long trial.
 KILL_ROUNDS = int(os.environ.get("CALIBRANT_TEST_KILL_ROUNDS", "1"))
@@ -134,8 +133,8 @@ def test_a_file_that_changes_after_it_was_hashed_is_not_recorded_under_the_old_h
 
     progress.listeners.append(replace_files)
     try:
-        with open_run(job) as run, pytest.raises(CalibrantError, match="changed while"):
-            read_inputs(Lineage(run), job.model[0])
+        with open_job_run(job) as run, pytest.raises(CalibrantError, match="changed while"):
+            read_ahead(run)
     finally:
         progress.listeners.remove(replace_files)
     assert step not in {record.name for record in all_steps(run.store)}

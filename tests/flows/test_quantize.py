@@ -14,8 +14,8 @@ from support.flow import CLASSES, WIDTH, tiny_model, tiny_samples, tiny_weights,
 from calibrant import progress
 from calibrant.config.loading import load_job
 from calibrant.errors import CalibrantError
+from calibrant.flows.dry_run import step_names
 from calibrant.flows.launch import launch
-from calibrant.flows.outline import step_names
 from calibrant.modelio import export
 from calibrant.quant.spec.choice import Choice
 from calibrant.store.objects import Store
@@ -54,8 +54,8 @@ def test_the_model_is_int8_and_computes_what_the_source_does(tiny_run):
 
 def test_the_steps_are_those_of_the_plan_and_each_is_a_file_named_by_its_content(tiny_run):
     job, result = tiny_run
-    assert [step.name for step in result.steps] == step_names(job)
-    assert recomputed(result) == set(step_names(job))
+    assert [step.name for step in result.steps] == step_names(job)["ort-cpu"]
+    assert recomputed(result) == set(step_names(job)["ort-cpu"])
     for step in result.steps:
         assert hashlib.sha256(step.path.read_bytes()).hexdigest() == step.path.stem
         if step.path.suffix == ".onnx":
@@ -78,7 +78,7 @@ def test_the_search_has_its_own_steps_and_shares_the_calibration(rerun, home):
     settings = {"precision": "auto", "gate.min_speedup": 0}
     result = rerun(**settings)
     job = load_job(None, {"model": "a.onnx", "data": "a.npz", **settings})
-    assert [step.name for step in result.steps] == step_names(job)
+    assert [step.name for step in result.steps] == step_names(job)["ort-cpu"]
     assert {"costs", "sensitivity", "search"} <= recomputed(result)
     assert result.step("calibrate").reused
     choice = Choice.get(Store(home), result.step("search").artifact)
@@ -116,10 +116,19 @@ def test_a_damaged_artifact_is_made_again(tiny_run, rerun, home):
     assert again.out.read_bytes() == tiny_run[0].out.read_bytes()
 
 
-def test_several_targets_share_the_calibration_and_get_a_run_and_a_file_each(rerun, tmp_path):
-    targets = ["ort-cpu", "openvino", "tensorrt"]
-    result = rerun(target=targets, out=tmp_path / "{target}.onnx", **{"calibration.sampled_positions": 2048})
+def test_each_target_has_its_passes_a_run_and_a_file_and_equal_lists_share_the_calibration(rerun, tmp_path):
+    targets = ["ort-cpu", "tensorrt", "openvino"]
+    announced = []
+    progress.listeners.append(lambda title, done, total: announced.append(title))
+    try:
+        result = rerun(target=targets, out=tmp_path / "{target}.onnx", **{"calibration.sampled_positions": 2048})
+    finally:
+        progress.listeners.pop()
+    assert ["skip-padding" in {step.name for step in each.steps} for each in result.outcomes] == [True, False, True]
+    calibrations = [title for title in announced if title.startswith("calibrate")]
+    assert calibrations == ["calibrate (ort-cpu+openvino)", "calibrate (tensorrt)"]
     assert [(outcome.target, outcome.passed) for outcome in result.outcomes] == [(name, True) for name in targets]
+    # The pass finds nothing to do in this model, so the store gives both lists one calibration.
     assert len({outcome.step("calibrate").key for outcome in result.outcomes}) == 1
     assert len({outcome.mlflow_run_id for outcome in result.outcomes}) == 3
     assert len({(tmp_path / f"{name}.onnx").read_bytes() for name in targets}) == 3
@@ -162,7 +171,7 @@ def test_prefect_shows_the_true_graph_a_summary_and_a_link(tiny_run, prefect):
 
     job, result = tiny_run
     flow_run = MlflowClient(result.tracking_uri).get_run(result.mlflow_run_id).data.tags["prefect.flow_run_id"]
-    expected = {*step_names(job), "publish", "write-model"}
+    expected = {*step_names(job)["ort-cpu"], "publish", "write-model"}
     with get_client(sync_client=True) as client:
         assert client.read_flow_run(flow_run).state.is_completed()
         # The server records task runs in batches.

@@ -18,7 +18,7 @@ Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
-class Run:
+class JobRun:
     job: Job
     store: ClaimingStore
     tracker: Tracker
@@ -54,11 +54,11 @@ class Run:
         return failure
 
 
-_current: ContextVar[Run | None] = ContextVar("run", default=None)
+_current: ContextVar[JobRun | None] = ContextVar("run", default=None)
 
 
 @contextmanager
-def open_run(job: Job, in_memory: Mapping[str, object] | None = None) -> Iterator[Run]:
+def open_job_run(job: Job, in_memory: Mapping[str, object] | None = None) -> Iterator[JobRun]:
     """The run that a caller has already opened for this job, or else a new one."""
     opened = _current.get()
     if opened and opened.job == job:
@@ -66,7 +66,7 @@ def open_run(job: Job, in_memory: Mapping[str, object] | None = None) -> Iterato
         return
     store = ClaimingStore(job.home)
     with store.lease(), closing(Tracker(job.home)) as tracker:
-        run = Run(job, store, tracker, in_memory or {})
+        run = JobRun(job, store, tracker, in_memory or {})
         token = _current.set(run)
         try:
             yield run

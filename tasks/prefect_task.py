@@ -3,10 +3,9 @@
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, Concatenate, Generic, ParamSpec, Self
+from typing import Any, Concatenate, Generic, ParamSpec, cast
 
 from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
@@ -28,8 +27,9 @@ _this_machine = threading.Lock()
 
 @dataclass(frozen=True)
 class Step(Generic[Arguments]):
-    """Called like its engine function, with a lineage in place of the store."""
+    """Called like its engine function, without the store. A positional argument is another name for it."""
 
+    lineage: Lineage
     name: str
     function: Callable[Concatenate[Store, Arguments], Ref]
     _: KW_ONLY
@@ -39,27 +39,24 @@ class Step(Generic[Arguments]):
     local: bool = False
     """Reads the user's files or code, or a clock: it stays on the flow's machine, and runs alone there."""
 
-    def named(self, name: str) -> Self:
-        return replace(self, name=name)
+    def __call__(self, name: str = "", /, *none: Arguments.args, **arguments: Arguments.kwargs) -> Ref:
+        return self.start(name, *none, **arguments)()
 
-    def __call__(self, lineage: Lineage, /, *none: Arguments.args, **arguments: Arguments.kwargs) -> Ref:
-        return self.start(lineage, *none, **arguments)()
-
-    def start(self, lineage: Lineage, /, *none: Arguments.args, **arguments: Arguments.kwargs) -> Callable[[], Ref]:
+    def start(self, name: str = "", /, *none: Arguments.args, **arguments: Arguments.kwargs) -> Callable[[], Ref]:
         """Gives a function that waits for the result. With Dask, the step runs meanwhile."""
-        run, inputs = lineage.run, self.identify(arguments)
-        work = partial(_work, self, run.store.home, run.id, arguments, inputs, step_key(self.name, inputs))
-        progress.announce(lineage.task_run_name(self.name))
+        lineage, name = self.lineage, name or self.name
+        work = self._work(name, arguments)
+        progress.announce(lineage.task_run_name(name))
         if FlowRunContext.get() is None:
-            return partial(lineage.add, self.name, work(), None)
+            return partial(lineage.add, name, work(), None)
 
         def finish(state: State[str]) -> Ref:
-            return lineage.add(self.name, StepRecord.model_validate_json(state.result()), state)
+            return lineage.add(name, StepRecord.model_validate_json(state.result()), state)
 
         # The arguments travel inside `work`, where Prefect does not search them for edges and find false ones.
-        task: Any = as_task(_call, self.name, lineage, self.function.__doc__ or self.name)
+        task: Any = as_task(_call, name, lineage, self.function.__doc__ or name)
         edges = lineage.upstream(arguments)
-        if self.local or not run.job.execution.dask:
+        if self.local or not lineage.run.job.execution.dask:
             with _this_machine if self.local else nullcontext():
                 return partial(finish, task(work, wait_for=edges, return_state=True))
         future = task.submit(work, wait_for=edges)
@@ -69,6 +66,30 @@ class Step(Generic[Arguments]):
             return finish(future.state)
 
         return wait
+
+    def _work(self, name: str, arguments: dict[str, Any]) -> Callable[[], StepRecord]:
+        # Dask pickles the work, so it must not refer to `self`, which holds the whole run.
+        function, identify, lasting, local = self.function, self.identify, self.lasting, self.local
+        home, maker, inputs = self.lineage.run.store.home, self.lineage.run.id, identify(arguments)
+        key = step_key(name, inputs)
+
+        def make(store: Store) -> Ref:
+            artifact = cast(Callable[..., Ref], function)(store, **arguments)
+            # Or the new content would be recorded under the old content's key.
+            if local and step_key(name, identify(arguments)) != key:
+                raise CalibrantError(f"A file changed while the step {name} was reading it. Run the job again.")
+            return artifact
+
+        def work() -> StepRecord:
+            if step_key(name, inputs) != key:
+                raise CalibrantError(
+                    "A Dask worker has another version of Calibrant or its libraries. Install the same ones."
+                )
+            store = ClaimingStore(home)
+            with returning_memory():
+                return perform(store, name, inputs, partial(make, store), maker, lasting)
+
+        return work
 
 
 def as_task(
@@ -89,21 +110,3 @@ def _call(work: Callable[[], StepRecord]) -> str:
     """As JSON, since Prefect draws an edge for any object that two results share."""
     with hiding_credentials():
         return work().model_dump_json()
-
-
-def _work(
-    step: Step[...], home: Path, maker: str, arguments: dict[str, Any], inputs: Mapping[str, object], key: str
-) -> StepRecord:
-    if step_key(step.name, inputs) != key:
-        raise CalibrantError("A Dask worker has another version of Calibrant or its libraries. Install the same ones.")
-    store = ClaimingStore(home)
-
-    def make() -> Ref:
-        artifact = step.function(store, **arguments)
-        # Or the new content would be recorded under the old content's key.
-        if step.local and step_key(step.name, step.identify(arguments)) != key:
-            raise CalibrantError(f"A file changed while the step {step.name} was reading it. Run the job again.")
-        return artifact
-
-    with returning_memory():
-        return perform(store, step.name, inputs, make, maker, step.lasting)

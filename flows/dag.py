@@ -1,0 +1,136 @@
+"""The DAG, as one function for each stage. The flow walks it with real steps, and `calibrant plan` with stand-ins.
+
+So that `plan` is quick, this module imports neither the engine nor Prefect, and touches nothing but `steps` and `job`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from calibrant.config.job import Job
+from calibrant.records import Ref
+from calibrant.targets.table import Target
+
+if TYPE_CHECKING:
+    from calibrant.data.split import Splits
+    from calibrant.tasks.steps import Steps
+
+
+@dataclass(frozen=True)
+class Inputs:
+    source: Ref
+    splits: "Splits"
+
+
+@dataclass(frozen=True)
+class Calibrated(Inputs):
+    """What a model's targets share if they have the same passes."""
+
+    graph: Ref
+    plan: Ref
+    statistics: Ref
+    choosing_reference: Ref
+    gate_reference: Ref
+
+
+@dataclass(frozen=True)
+class Quantized:
+    fit: Ref
+    emitted: Ref
+    coverage: Ref
+
+
+def read_inputs(steps: "Steps", job: Job, model: str) -> Inputs:
+    source = steps.load_model(model=model)
+    data = steps.load_data(source=source, model=model, spec=job.data)
+    evaluation = steps.load_data("load-eval", source=source, model=model, spec=job.eval) if job.eval else None
+    return Inputs(source, steps.split(data=data, evaluation=evaluation, options=job.split))
+
+
+def calibrate(steps: "Steps", job: Job, inputs: Inputs, passes: Sequence[str]) -> Calibrated:
+    source, splits = inputs.source, inputs.splits
+    graph, rewritten = source, []
+    for name in passes:
+        graph = steps.run_pass(name, graph=graph, name=name)
+        rewritten.append((name, graph))
+    plan = steps.plan(graph=graph, options=job.layers)
+    started = [
+        steps.reference.start(name, source=source, rows=rows, outputs=job.gate.outputs, metric=job.gate.metric)
+        for name, rows in (("choosing-reference", splits.choosing), ("reference", splits.gate))
+    ]
+    choosing_reference, gate_reference = (wait() for wait in started)
+    graph = steps.check_passes(source=source, passes=rewritten, rows=splits.statistics)
+    shards = steps.calibrate(graph=graph, plan=plan, rows=splits.statistics, options=job.calibration)
+    statistics = steps.merge_statistics(shards=shards)
+    return Calibrated(source, splits, graph, plan, statistics, choosing_reference, gate_reference)
+
+
+def quantize(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) -> Quantized:
+    graph, plan, statistics = calibrated.graph, calibrated.plan, calibrated.statistics
+    reference = calibrated.choosing_reference
+    fit = steps.fit(
+        graph=graph, plan=plan, statistics=statistics, target=target, precision=job.precision, options=job.fit
+    )
+    costs = sensitivity = None
+    if job.precision == "auto":
+        costs = steps.costs(
+            graph=graph,
+            plan=plan,
+            statistics=statistics,
+            fit=fit,
+            rows=calibrated.splits.choosing,
+            target=target,
+            batch_size=job.gate.timing.batch_size,
+            threads=job.gate.timing.threads,
+            machine=steps.machine,
+        )
+        sensitivity = steps.sensitivity(
+            graph=graph, plan=plan, statistics=statistics, fit=fit, reference=reference, gate=job.gate
+        )
+    choice = steps.search(
+        graph=graph,
+        plan=plan,
+        statistics=statistics,
+        fit=fit,
+        reference=reference,
+        sensitivity=sensitivity,
+        costs=costs,
+        target=target,
+        precision=job.precision,
+        gate=job.gate,
+        options=job.search,
+    )
+    emitted = steps.emit(graph=graph, plan=plan, fit=fit, choice=choice, target=target)
+    coverage = steps.coverage(emitted=emitted, plan=plan, choice=choice, statistics=statistics, target=target)
+    return Quantized(fit, emitted, coverage)
+
+
+def judge(steps: "Steps", job: Job, calibrated: Calibrated, quantized: Quantized, target: Target) -> Ref:
+    source, emitted, rows = calibrated.source, quantized.emitted, calibrated.splits.gate
+    accuracy = steps.accuracy(emitted=emitted, reference=calibrated.gate_reference, target=target)
+    depth = steps.depth(graph=calibrated.graph, emitted=emitted, plan=calibrated.plan, fit=quantized.fit, rows=rows)
+    timing = steps.speed(
+        source=source,
+        emitted=emitted,
+        rows=rows,
+        runtime=target.runtime,
+        options=job.gate.timing,
+        min_speedup=job.gate.min_speedup if job.precision == "auto" and target.speed_gated else 0.0,
+        machine=steps.machine,
+    )
+    steps.plan_memory("plan-memory-fp32", graph=source, timing=timing)
+    steps.plan_memory("plan-memory-int8", graph=emitted, timing=timing)
+    return steps.verdict(
+        source=source,
+        emitted=emitted,
+        accuracy=accuracy,
+        depth=depth,
+        timing=timing,
+        coverage=quantized.coverage,
+        options=job.gate,
+    )
+
+
+def reach_verdict(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) -> Ref:
+    """All that a target does by itself."""
+    return judge(steps, job, calibrated, quantize(steps, job, calibrated, target), target)

@@ -1,0 +1,124 @@
+"""The first steps, which refuse bad input: finding, reading and splitting."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from calibrant.config.job import IN_MEMORY
+from calibrant.config.reading import ReadOptions, SplitOptions
+from calibrant.data.load import data_digest, load_data, locate_data
+from calibrant.data.split import Splits, split_data
+from calibrant.data.user_code import names_function
+from calibrant.errors import CalibrantError
+from calibrant.evaluate.metrics.custom import metric_source
+from calibrant.graph.signature import Signature, signature_of
+from calibrant.modelio.destination import check_destination
+from calibrant.modelio.load import load_model, load_notes, locate_model, model_files
+from calibrant.records import Ref
+from calibrant.runtime.protocol import load_runtime
+from calibrant.store.graphs import get_graph
+from calibrant.store.objects import Store, file_digest
+from calibrant.targets.table import load_target
+from calibrant.tasks.job_run import JobRun
+from calibrant.tasks.lineage import Lineage
+from calibrant.tasks.prefect_task import Step
+from calibrant.tracking.registry import fetch_model
+
+
+class InputSteps:
+    def __init__(self, lineage: Lineage) -> None:
+        self._lineage, self._run = lineage, lineage.run
+
+    def load_model(self, *, model: str) -> Ref:
+        self._run.once("checks", lambda: _check_job(self._run))
+        step = Step(self._lineage, "load-model", _load_model, identify=_model_content, local=True)
+        source = step(path=_model_path(self._run, model))
+        self._lineage.notes.extend(_describe(self._run, source)[1])
+        return source
+
+    def load_data(self, name: str = "load-data", /, *, source: Ref, model: str, spec: str) -> Ref:
+        run, job = self._run, self._run.job
+        beside = None if model == IN_MEMORY else str(_model_path(run, model)) if _is_registered(model) else model
+        given = run.in_memory.get(name.removeprefix("load-"), spec)
+        digest = run.once((name, model), lambda: data_digest(given, model=beside, options=job.reading))
+        # A function or an iterable cannot be hashed without reading it, so each run reads it once.
+        samples = GivenData(given, digest or f"read by {run.id}", beside, _describe(run, source)[0])
+        step = Step(self._lineage, name, _load_data, identify=_data_content, local=True)
+        return step(source=source, samples=samples, options=job.reading, metric=job.gate.metric.name)
+
+    def split(self, *, data: Ref, evaluation: Ref | None, options: SplitOptions) -> Splits:
+        split = Step(self._lineage, "split", split_data)(data=data, evaluation=evaluation, options=options)
+        splits = Splits.get(self._run.store, split)
+        self._lineage.notes.extend(splits.notes)
+        return splits
+
+
+@dataclass(frozen=True)
+class GivenData:
+    """Data as the user gave it, and what it is read for."""
+
+    data: object
+    digest: str
+    model: str | None
+    """The address that a tokenizer or a preprocessor is looked for beside."""
+    signature: Signature
+
+
+def _load_model(store: Store, *, path: Path) -> Ref:
+    """Checks the source model and stores it as it is."""
+    return load_model(store, path)
+
+
+def _model_content(arguments: dict[str, Any]) -> dict[str, object]:
+    return {"sha256": [file_digest(path) for path in model_files(arguments["path"])]}
+
+
+def _load_data(store: Store, *, source: Ref, samples: GivenData, options: ReadOptions, metric: str) -> Ref:
+    """Reads the samples into rows that the source model can run."""
+    data, model = samples.data, samples.model
+    rows = load_data(store, data, signature=samples.signature, model=model, options=options, metric=metric)
+    if data_digest(data, model=model, options=options) not in (None, samples.digest):
+        raise CalibrantError(f"{data} changed while it was being read. Run the job again.")
+    return rows
+
+
+def _data_content(arguments: dict[str, Any]) -> dict[str, object]:
+    """Of the model only its signature counts, so new weights do not have the data read again."""
+    samples = arguments["samples"]
+    return {"sha256": samples.digest, "signature": samples.signature} | {
+        name: arguments[name] for name in ("options", "metric")
+    }
+
+
+def _describe(run: JobRun, source: Ref) -> tuple[Signature, tuple[str, ...]]:
+    def read() -> tuple[Signature, tuple[str, ...]]:
+        model = get_graph(run.store, source)
+        return signature_of(model), load_notes(model)
+
+    return run.once(source, read)
+
+
+def _check_job(run: JobRun) -> None:
+    job = run.job
+    metric_source(job.gate.metric)
+    for name in job.target:
+        load_runtime(load_target(name).runtime)
+    if outs := [out for model in job.model for target in job.target if (out := job.out_of(model, target))]:
+        read = [path for model in job.model for path in model_files(_model_path(run, model))]
+        for spec in (job.data, job.eval):
+            if spec and spec != IN_MEMORY and not names_function(spec):
+                read += locate_data(spec, options=job.reading)
+        for out in outs:
+            check_destination(out, read)
+
+
+def _model_path(run: JobRun, model: str) -> Path:
+    if model == IN_MEMORY:
+        return Path(str(run.in_memory["model"]))
+    if _is_registered(model):
+        return run.once(model, lambda: run.tracker.call(fetch_model, uri=model))
+    return run.once(model, lambda: locate_model(model))
+
+
+def _is_registered(model: str) -> bool:
+    return model.startswith("models:/")

@@ -1,0 +1,94 @@
+"""Every step that the DAG can call. An attribute's name, with hyphens, is its step's unless the call gives another."""
+
+import math
+from typing import Any
+
+from calibrant.config.quantization import CalibrationOptions
+from calibrant.data.dataset import Dataset
+from calibrant.evaluate.metrics.custom import metric_source
+from calibrant.evaluate.reference import Reference, reference_outputs
+from calibrant.gate.accuracy import measure_accuracy
+from calibrant.gate.coverage import measure_coverage
+from calibrant.gate.depth import measure_depth
+from calibrant.gate.drift import measure_drift
+from calibrant.gate.shards import run_shard
+from calibrant.gate.speed import Timing, measure_speed, speed_passed
+from calibrant.gate.verdict import judge
+from calibrant.graph.memory.buffers import plan_memory
+from calibrant.passes.equivalence import check_passes
+from calibrant.passes.runner import pass_version, run_pass
+from calibrant.quant.calibrate.statistics import merge_statistics
+from calibrant.quant.calibrate.step import collect_statistics
+from calibrant.quant.emit.step import emit
+from calibrant.quant.fit.step import fit_layers
+from calibrant.quant.plan.step import plan_layers
+from calibrant.records import Ref
+from calibrant.runtime.machine import machine
+from calibrant.search.costs import measure_costs
+from calibrant.search.sensitivity import measure_sensitivity
+from calibrant.search.step import choose_precisions
+from calibrant.targets.table import Target
+from calibrant.tasks.inputs import InputSteps
+from calibrant.tasks.lineage import Lineage
+from calibrant.tasks.prefect_task import Step
+
+
+class Steps(InputSteps):
+    """A step is a method if it must read the store for its arguments, or runs in shards."""
+
+    def __init__(self, lineage: Lineage) -> None:
+        super().__init__(lineage)
+        self.machine = machine()
+        self.run_pass = Step(lineage, "pass", run_pass, identify=_with_pass_version)
+        self.plan = Step(lineage, "plan", plan_layers)
+        self.reference = Step(lineage, "reference", reference_outputs)
+        self.check_passes = Step(lineage, "check-passes", check_passes)
+        self.merge_statistics = Step(lineage, "merge-statistics", merge_statistics)
+        self.fit = Step(lineage, "fit", fit_layers)
+        self.costs = Step(lineage, "costs", measure_costs, local=True)
+        self.sensitivity = Step(lineage, "sensitivity", measure_sensitivity)
+        self.search = Step(lineage, "search", choose_precisions)
+        self.emit = Step(lineage, "emit", emit)
+        self.coverage = Step(lineage, "coverage", measure_coverage)
+        self.depth = Step(lineage, "depth", measure_depth)
+        self.speed = Step(lineage, "speed", measure_speed, lasting=speed_passed, local=True)
+        self.verdict = Step(lineage, "verdict", judge)
+        self.calibrate_serving = Step(lineage, "calibrate-serving", collect_statistics)
+        self.drift = Step(lineage, "drift", measure_drift)
+
+    def calibrate(self, *, graph: Ref, plan: Ref, rows: Ref, options: CalibrationOptions) -> list[Ref]:
+        count = self._shards(len(Dataset(self._run.store, rows)))
+        started = [
+            Step(self._lineage, f"calibrate-{index + 1}" if index else "calibrate", collect_statistics).start(
+                graph=graph, plan=plan, rows=rows, options=options, shard=(index, count)
+            )
+            for index in range(count)
+        ]
+        return [wait() for wait in started]
+
+    def accuracy(self, *, emitted: Ref, reference: Ref, target: Target) -> Ref:
+        """On a cluster, many rows are run in shards first. One machine has no need to store their outputs."""
+        job, count = self._run.job, self._shards(Reference.get(self._run.store, reference).row_limit)
+        started = [
+            Step(self._lineage, f"validate-{index + 1}", run_shard).start(
+                emitted=emitted, reference=reference, runtime=target.runtime, shard=(index, count)
+            )
+            for index in range(count if job.execution.dask and count > 1 else 0)
+        ]
+        return Step(self._lineage, "accuracy", measure_accuracy, local=job.gate.metric.is_custom)(
+            emitted=emitted,
+            reference=reference,
+            runtime=target.runtime,
+            metric_source=metric_source(job.gate.metric),
+            shards=[wait() for wait in started],
+        )
+
+    def plan_memory(self, name: str, /, *, graph: Ref, timing: Ref) -> Ref:
+        return Step(self._lineage, name, plan_memory)(graph=graph, shapes=Timing.get(self._run.store, timing).shapes)
+
+    def _shards(self, rows: int) -> int:
+        return math.ceil(rows / self._run.job.execution.shard_rows)
+
+
+def _with_pass_version(arguments: dict[str, Any]) -> dict[str, object]:
+    return arguments | {"version": pass_version(arguments["name"])}
