@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
-from calibrant.arrays import Array, Feeds
 from calibrant.records import Ref
 from calibrant.store.objects import Store
 
+if TYPE_CHECKING:  # `calibrant plan` reads this module, and must not wait for NumPy.
+    from calibrant.arrays import Array, Feeds
+
 # Imported only when a target asks for one, as it may be an extra.
 RUNTIMES = {"onnxruntime": "calibrant.runtime.ort", "openvino": "calibrant.runtime.openvino"}
-Session = Callable[[Feeds], list[Array]]
+Session = Callable[["Feeds"], list["Array"]]
 
 
 class Kernel(NamedTuple):
