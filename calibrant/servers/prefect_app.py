@@ -4,14 +4,11 @@ import os
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from calibrant.imports import quick_imports
 from calibrant.servers.loopback import answer_requests, end_with_parent
+from calibrant.servers.prefect_internals import make_app, upgrade_database
 from calibrant.store.locks import locked
-
-if TYPE_CHECKING:
-    from fastapi import FastAPI
 
 SETTINGS = {
     "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
@@ -56,21 +53,8 @@ def migrate() -> None:
             # No server has used it yet, and SQLite keeps the half of a migration that a kill interrupted.
             for path in (stamp, *Path().glob("prefect.db*")):
                 path.unlink(missing_ok=True)
-        import anyio
-        from prefect.server.database.alembic_commands import alembic_upgrade
-
-        anyio.run(lambda: anyio.to_thread.run_sync(alembic_upgrade))
+        upgrade_database()
         stamp.write_text(wanted)
-
-
-def make_app(*, full: bool) -> "FastAPI":
-    from prefect.server import api
-    from prefect.server.api import server
-
-    # FastAPI builds a router when a request first gets as far as it, so those that a run needs go first.
-    needed = [module.router for module in (api.flows, api.flow_runs, api.logs, api.artifacts, api.events, api.admin)]
-    server.API_ROUTERS = tuple(sorted(server.API_ROUTERS, key=lambda router: router not in needed))  # type: ignore[assignment]
-    return server.create_app(ephemeral=not full)
 
 
 if __name__ == "__main__":

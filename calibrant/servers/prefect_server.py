@@ -4,12 +4,12 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from calibrant.errors import DISK_FULL, CalibrantError, explain, redact
 from calibrant.servers.children import LOOPBACK, Child, server_child
+from calibrant.servers.prefect_internals import send_waiting_records
 from calibrant.store.locks import locked
 from calibrant.store.served import prefect_folder, served
 
@@ -84,18 +84,13 @@ def connected(home: Path, url: str) -> Iterator[None]:
     direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
     with environment_with(settings | {"no_proxy": direct}):
         import prefect.settings
-        from prefect.events.worker import EventsWorker
-        from prefect.logging.handlers import APILogWorker
 
         # Prefect reads the environment once, and the caller may have imported it before.
         with prefect.settings.temporary_settings({getattr(prefect.settings, n): v for n, v in settings.items()}):
             try:
                 yield
             finally:
-                # From a thread: where an event loop is running, as in a notebook, these would not wait.
-                with ThreadPoolExecutor() as threads:
-                    for worker in (EventsWorker, APILogWorker):
-                        threads.submit(worker.drain_all)
+                send_waiting_records()
 
 
 @contextmanager

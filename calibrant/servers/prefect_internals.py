@@ -1,0 +1,34 @@
+"""All that Calibrant uses of Prefect beyond its public API. Check it before raising the cap on Prefect's version."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+
+def upgrade_database() -> None:
+    import anyio
+    from prefect.server.database.alembic_commands import alembic_upgrade
+
+    anyio.run(lambda: anyio.to_thread.run_sync(alembic_upgrade))
+
+
+def make_app(*, full: bool) -> "ASGIApp":
+    from prefect.server import api
+    from prefect.server.api import server
+
+    # FastAPI builds a router when a request first gets as far as it, so those that a run needs go first.
+    needed = [module.router for module in (api.flows, api.flow_runs, api.logs, api.artifacts, api.events, api.admin)]
+    server.API_ROUTERS = tuple(sorted(server.API_ROUTERS, key=lambda router: router not in needed))  # type: ignore[assignment]
+    return server.create_app(ephemeral=not full)
+
+
+def send_waiting_records() -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    # From a thread: where an event loop is running, as in a notebook, these would not wait.
+    with ThreadPoolExecutor() as threads:
+        for worker in (EventsWorker, APILogWorker):
+            threads.submit(worker.drain_all)
