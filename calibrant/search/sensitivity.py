@@ -75,10 +75,10 @@ def measure_sensitivity(
 
 
 def _sources(plan: Plan, fitted: Fitted) -> list[_Source]:
-    linked = {index for link in plan.links for index in link.inputs}
+    chained = {index for op in plan.chain_ops for index in op.inputs}
     together, apart = defaultdict(list), []
     for users in plan.users().values():
-        if len(users) == 1 and users[0].reads in fitted.encodings and users[0].reads not in linked:
+        if len(users) == 1 and users[0].reads in fitted.encodings and users[0].reads not in chained:
             together[users[0].reads].append(users)
         else:
             apart.append(_Source(None, [users]))

@@ -9,7 +9,7 @@ from calibrant.arrays import Array
 from calibrant.graph.constants import constant_of
 from calibrant.graph.edit import Editor
 from calibrant.graph.scopes import values_by_name, walk
-from calibrant.quant.emit.conversions import denormalize, grid_of, normalize
+from calibrant.quant.emit.conversions import denormalize, normalize
 from calibrant.quant.emit.layers import set_bias
 from calibrant.quant.emit.weights import restore
 from calibrant.quant.plan.layers import bias_of
@@ -88,8 +88,8 @@ class SwitchedGraph:
     def _switched(self, value: ir.Value, variable: Variable, encoding: Encoding, switch: ir.Value) -> ir.Value:
         branches = {name: ir.Graph([], [], nodes=[], name=name) for name in ("then_branch", "else_branch")}
         write = self._editor.at_end(branches["then_branch"], "rounded")
-        normalized, grid = normalize(write, value, variable, encoding), grid_of(encoding)
-        rounded = write("DequantizeLinear", write("QuantizeLinear", normalized, *grid), *grid)
+        normalized, scales = normalize(write, value, variable, encoding), encoding.scales()
+        rounded = write("DequantizeLinear", write("QuantizeLinear", normalized, *scales), *scales)
         for body, result in zip(
             branches.values(), (denormalize(write, rounded, variable, encoding), value), strict=True
         ):

@@ -84,9 +84,9 @@ def test_a_tensor_stays_in_8_bits_across_control_flow_under_one_scale(store, mid
     emitted = engine.emit()
     assert emitted.kernels["QuantizeLinear"] == emitted.kernels["DequantizeLinear"] == 1
     assert emitted.coverage.integer_multiply_share == 1
-    for link in engine.planned.links:
-        if link.kind in ("branch", "carry"):
-            sides = [engine.fitted.encodings[index] for index in (*link.inputs, *link.outputs)]
+    for op in engine.planned.chain_ops:
+        if op.kind in ("branch", "carry"):
+            sides = [engine.fitted.encodings[index] for index in op.values]
             assert len({(each.zero_point, *each.channel_scales) for each in sides}) == 1
     assert worst_sqnr(emitted) > 18
     for weight in "wuv":

@@ -1,14 +1,13 @@
 """The nodes that take a variable to 8 bits and back."""
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
 from calibrant.arrays import Array
 from calibrant.graph.edit import Cursor
-from calibrant.quant.spec.encoding import MIDDLE, TOP, Encoding
+from calibrant.quant.spec.encoding import TOP, Encoding
 from calibrant.quant.spec.plan import Clamp, Variable
+from calibrant.targets.ort_quirks import dequantize_for_float
 
 
 def by_channel(variable: Variable, figures: Array) -> Array:
@@ -16,12 +15,6 @@ def by_channel(variable: Variable, figures: Array) -> Array:
     if (figures == figures[0]).all():
         return np.asarray(figures[0])
     return figures.reshape(-1, *[1] * variable.spatial_axes)
-
-
-def grid_of(encoding: Encoding, *, signed: bool = False) -> tuple[np.float32, np.integer[Any]]:
-    """The scale and zero point as operands. The zero point is always written: it gives the integers' type."""
-    zero_point = np.int8(encoding.zero_point - MIDDLE) if signed else np.uint8(encoding.zero_point)
-    return np.float32(encoding.scale), zero_point
 
 
 def normalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Encoding) -> ir.Value:
@@ -33,7 +26,7 @@ def normalize(write: Cursor, value: ir.Value, variable: Variable, encoding: Enco
 
 def quantize_tokens(write: Cursor, value: ir.Value, encoding: Encoding) -> tuple[ir.Value, ir.Value]:
     """For a dynamic encoding: the integers, and the scale of each token."""
-    least, zero_point = grid_of(encoding)
+    least, zero_point = encoding.scales()
     scales = write("Max", write("Mul", write.reduce("ReduceMax", value, [-1]), 1 / (TOP - encoding.zero_point)), least)
     if encoding.sides == 2:
         scales = write("Max", scales, write("Mul", write.reduce("ReduceMin", value, [-1]), 1 / -encoding.zero_point))
@@ -51,9 +44,8 @@ def denormalize(write: Cursor, value: ir.Value, variable: Variable, encoding: En
 
 
 def dequantize(write: Cursor, integers: ir.Value, variable: Variable, encoding: Encoding) -> ir.Value:
-    """Always ends in arithmetic: ONNX Runtime would quantize a float layer that reads a DequantizeLinear itself."""
-    halved = write("DequantizeLinear", integers, np.float32(encoding.scale / 2), grid_of(encoding)[1])
-    return denormalize(write, halved, variable, Encoding(1, 0, encoding.factors * 2, encoding.shifts))
+    value = dequantize_for_float(write, integers, *encoding.scales(), by_channel(variable, encoding.factors))
+    return write("Add", value, by_channel(variable, encoding.shifts)) if encoding.has_shifts else value
 
 
 def clamp_integers(

@@ -1,18 +1,14 @@
-"""The nodes that one dense or Conv layer becomes."""
+"""A dense or Conv layer as it is rewritten, and its float operator."""
 
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from calibrant.arrays import Floats
-from calibrant.graph.edit import Cursor, Editor, Operand
+from calibrant.graph.edit import Cursor, Editor
 from calibrant.graph.scopes import sole_reader
-from calibrant.quant.emit.weights import HeldWeight
 from calibrant.quant.spec.plan import Layer
 from calibrant.quant.spec.tags import tag
-
-INT32 = np.iinfo(np.int32)
 
 
 @dataclass(frozen=True)
@@ -64,37 +60,3 @@ def float_operator(site: Site, weight: ir.Value) -> None:
     tag(node, layer.name)
     if layer.has_bias or site.bias.any():
         tag(set_bias(site.editor, layer, node, site.write.constant(site.bias, "bias")), layer.name)
-
-
-def integer_matmul(
-    site: Site, weight: HeldWeight, integers: ir.Value, zero_point: Operand, scale: float | ir.Value, one: ir.Value
-) -> None:
-    """MatMulInteger -> Cast -> Mul(1 x scales) -> Add, which ONNX Runtime runs as one kernel.
-
-    A scale for each token is one more Mul, before the Add.
-    """
-    write = site.write
-    scales = weight.rounded.scales * site.gain * np.float32(site.node.attributes.get_float("alpha", 1.0))
-    values = [write("MatMulInteger", integers, site.turned(weight.integers), zero_point, np.int8(0))]
-    values.append(write("Cast", values[-1], to=int(ir.DataType.FLOAT)))
-    by_token = isinstance(scale, ir.Value)
-    values.append(write("Mul", values[-1], write("Mul", one, scales if by_token else scales * scale)))
-    if by_token:
-        values.append(write("Mul", values[-1], scale))
-    if not by_token or site.bias.any():
-        values.append(write("Add", values[-1], site.bias))
-    for value in values:
-        tag(value.producer(), site.layer.name)
-    site.editor.take_over(bias_node(site.layer, site.node).outputs[0], values[-1])
-
-
-def integer_conv(site: Site, weight: HeldWeight, source: tuple[Operand, ...], result: tuple[Operand, ...]) -> None:
-    """Makes the Conv a QLinearConv. `source` is the input with its scale and zero point; `result` has the output's."""
-    scales = weight.rounded.scales * site.gain
-    bias = np.clip(np.rint(site.bias / (scales.astype(np.float64) * np.asarray(source[1]))), INT32.min, INT32.max)
-    operands = [*source, weight.integers, scales, np.int8(0), *result, bias.astype(np.int32)]
-    site.node.op_type = "QLinearConv"
-    site.node.resize_inputs(len(operands))
-    for index, operand in enumerate(operands):
-        site.node.replace_input_with(index, site.write.constant(operand))
-    tag(site.node, site.layer.name)

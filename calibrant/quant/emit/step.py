@@ -5,11 +5,11 @@ import onnx_ir as ir
 
 from calibrant.graph.constants import constant_of, tensor_of
 from calibrant.graph.edit import Editor
-from calibrant.graph.scopes import input_at, is_op, sole_reader, values_by_name, walk
+from calibrant.graph.scopes import input_at, is_op
 from calibrant.passes.canonical.remove_dead_code import remove_dead_code
 from calibrant.quant.emit.activations import EightBit
-from calibrant.quant.emit.layers import Site, float_operator, integer_conv, integer_matmul
-from calibrant.quant.emit.resizing import spell_out_resizes
+from calibrant.quant.emit.emitters import EMITTERS
+from calibrant.quant.emit.layers import Site, float_operator
 from calibrant.quant.emit.weights import HeldWeight, variant_for
 from calibrant.quant.plan.folding import UNCHANGED, Change, find_sink
 from calibrant.quant.plan.layers import bias_of
@@ -24,10 +24,8 @@ from calibrant.quant.spec.tags import note_rescaled, tag
 from calibrant.records import Ref
 from calibrant.store.graphs import get_graph, put_graph
 from calibrant.store.objects import Store
+from calibrant.targets.ort_quirks import spell_out_resizes
 from calibrant.targets.table import Target
-
-# From here on, ONNX Runtime fails to load an int8 MatMul and Add that it has turned into Reshape and Gemm.
-TYPED_QUANTIZE_OPSET = 21
 
 
 def emit(store: Store, *, graph: Ref, plan: Ref, fit: Ref, choice: Ref, target: Target) -> Ref:
@@ -41,32 +39,27 @@ def quantized_graph(
     store: Store, graph: Ref, plan: Plan, fitted: Fitted, precisions: Precisions, target: Target
 ) -> ir.Model:
     model = get_graph(store, graph)
-    _Emitter(store, model, plan, fitted, precisions, target).rewrite()
+    _Rewriter(store, model, plan, fitted, precisions, target).rewrite()
     remove_dead_code(model, store)
     return model
 
 
-class _Emitter:
+class _Rewriter:
     def __init__(
-        self,
-        store: Store,
-        model: ir.Model,
-        plan: Plan,
-        fitted: Fitted,
-        precisions: Precisions,
-        target: Target,
+        self, store: Store, model: ir.Model, plan: Plan, fitted: Fitted, precisions: Precisions, target: Target
     ) -> None:
         self.plan, self.fitted, self.precisions, self.target = plan, fitted, precisions, target
-        self.editor, self.values, self.opset = Editor(model), values_by_name(model), model.opset_imports[""]
-        self.nodes = {node.name: node for node in walk(model.graph)}
+        self.editor, self.emitter = Editor(model), EMITTERS[target.spelling]
         self.region = integer_region(plan, precisions, fitted.encodings, chains=target.integer_chains)
         dynamic = {
             layer.source: fitted.dynamic[layer.source] for layer in plan.layers if precisions[layer.name] == DYNAMIC
         }
-        self.eight_bit = EightBit(self.editor, plan, fitted.encodings | dynamic, target)
+        encodings, expand = fitted.encodings | dynamic, self.emitter.float_weight
+        self.eight_bit = EightBit(self.editor, plan, encodings, self.emitter.quantize, signed=target.symmetric)
+        self.values, self.nodes = self.eight_bit.values, self.eight_bit.nodes
         self.weights = {
             name: HeldWeight(
-                store, self.editor, target, users[0], fitted.weights[name, variant_for(fitted, users, precisions)]
+                store, self.editor, expand, users[0], fitted.weights[name, variant_for(fitted, users, precisions)]
             )
             for name, users in plan.users().items()
             if any(precisions[layer.name].is_quantized for layer in users)
@@ -86,15 +79,14 @@ class _Emitter:
                 folded, result = self.changes.get(layer.name, UNCHANGED), self.nodes[layer.node].outputs[0]
                 self.eight_bit.make_native(layer.writes, result, layer.clamp, folded)
                 self._change_output(layer, self.fitted.encodings[layer.writes])
-        for link in self.region.links:
-            self.eight_bit.wire_outputs(link)
+        for op in self.region.chain_ops:
+            self.eight_bit.wire_outputs(op)
         for layer in self.plan.layers:
             self._rewrite_layer(layer)
-        for link in self.region.links:
-            self.eight_bit.wire_inputs(link)
-        for link in self.plan.links:
-            if link.kind == "add":
-                self.eight_bit.wire_skip(link)
+        for op in self.region.chain_ops:
+            self.eight_bit.wire_inputs(op)
+        for op in self.plan.skip_connections:
+            self.eight_bit.wire_skip(op)
         self._serve_other_readers()
         if self.region.native:
             spell_out_resizes(self.editor)
@@ -153,7 +145,7 @@ class _Emitter:
         elif layer.kind in ("table", "stored"):
             node.replace_input_with(layer.slot, self.weights[layer.weight].floats)
         elif precision.is_integer:
-            self._write_integer(self._site(layer), self.weights[layer.weight], layer.source)
+            self.emitter.integer_layer(self._site(layer), self.weights[layer.weight], self.eight_bit)
         else:
             site = self._site(layer)
             weight = self.values[layer.weight] if not precision.is_quantized else self.weights[layer.weight].floats
@@ -170,22 +162,6 @@ class _Emitter:
         factors, shifts = self.changes.get(layer.name, UNCHANGED)
         gain = np.broadcast_to(np.reciprocal(factors), bias.shape)
         return Site(self.editor, layer, self.nodes[layer.node], gain, (bias - shifts) * gain)
-
-    def _write_integer(self, site: Site, weight: HeldWeight, index: int) -> None:
-        source, eight_bit = site.node.inputs[0], self.eight_bit
-        if self.target.spelling == "qdq":
-            site.node.replace_input_with(0, eight_bit.simulated(index, site.node))
-            float_operator(site, weight.dequantized(site.write, weight.rounded.scales * site.gain))
-            add = sole_reader(site.node.outputs[0]) if site.layer.op == "MatMul" else None
-            if add and is_op(add, "Add") and self.target.symmetric and self.opset >= TYPED_QUANTIZE_OPSET:
-                add.op_type = "Sum"
-        elif site.layer.writes is None:
-            integers, (scale, zero_point) = eight_bit.integers(index, source), eight_bit.grid(index)
-            scales = eight_bit.token_scales.get(index, float(scale))
-            integer_matmul(site, weight, integers, zero_point, scales, eight_bit.one)
-        else:
-            operands = eight_bit.integers(index, source), *eight_bit.grid(index)
-            integer_conv(site, weight, operands, eight_bit.grid(site.layer.writes))
 
     def _serve_other_readers(self) -> None:
         """Whatever else reads a weight gets the INT8 one too, unless a layer keeps it in float anyway."""

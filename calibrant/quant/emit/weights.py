@@ -1,5 +1,6 @@
 """INT8 weights in the emitted graph: stored once, and read as integers or as float."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +15,6 @@ from calibrant.quant.spec.plan import Layer
 from calibrant.quant.spec.precision import Precision, Precisions
 from calibrant.store.graphs import stored_tensor
 from calibrant.store.objects import Store
-from calibrant.targets.table import Target
 
 
 def variant_for(fitted: Fitted, users: list[Layer], precisions: Precisions) -> Precision:
@@ -42,7 +42,7 @@ def restore(store: Store, owner: Layer, rounded: Rounded) -> Floats:
 class HeldWeight:
     store: Store
     editor: Editor
-    target: Target
+    expand: Callable[[Cursor, "HeldWeight"], ir.Value]
     owner: Layer
     """The layer whose view of the weight it was rounded for."""
     rounded: Rounded
@@ -56,12 +56,7 @@ class HeldWeight:
     def floats(self) -> ir.Value:
         """Made in the main graph, where runtimes compute it once, at load."""
         write = self.editor.after(self.integers)
-        scales, *factors = multipliers(self.owner, self.rounded)
-        if self.target.spelling == "qdq":
-            weight = self.dequantized(write, self.rounded.scales)
-        else:
-            # ONNX Runtime never folds a DequantizeLinear, and would repeat it on every run.
-            weight = write("Mul", write("Cast", self.integers, to=int(ir.DataType.FLOAT)), scales)
+        weight, factors = self.expand(write, self), multipliers(self.owner, self.rounded)[1:]
         return write("Mul", weight, factors[0]) if factors else weight
 
     def dequantized(self, write: Cursor, scales: Floats) -> ir.Value:

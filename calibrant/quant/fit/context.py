@@ -40,9 +40,9 @@ class FitContext:
         for layer in self.plan.layers:
             if layer.reads is not None:
                 self.readers[layer.reads].append(layer)
-        self.links = self.plan.links if target.integer_chains else ()
-        self.skips = {index for link in self.plan.links if link.kind == "add" for index in link.inputs}
-        self.clamps: dict[int, Clamp] = {link.outputs[0]: link.clamp for link in self.links if link.clamp}
+        self.chain_ops = self.plan.chain_ops if target.integer_chains else ()
+        self.skips = {index for op in self.plan.skip_connections for index in op.inputs}
+        self.clamps: dict[int, Clamp] = {op.outputs[0]: op.clamp for op in self.chain_ops if op.clamp}
         if target.integer_chains:
             self.clamps |= {
                 each.writes: each.clamp for each in self.plan.layers if each.clamp and each.writes is not None

@@ -37,7 +37,7 @@ def fit_layers(
             f"The target {target.name} has no {precision} precision. It has: {', '.join(target.precisions)}."
         )
     context = FitContext(store, graph, plan, statistics, target, precision, options)
-    scale_groups = [] if precision == WEIGHTS else find_scale_groups(context.plan, context.links)
+    scale_groups = [] if precision == WEIGHTS else find_scale_groups(context.plan, context.chain_ops)
     batches = _by_input(context)
     encodings: Encodings = {STATIC: {}, DYNAMIC: {}}
     # With one BLAS thread each, the result does not depend on the number of cores.

@@ -25,7 +25,7 @@ UNCHANGED: Change = np.ones(1, np.float32), np.zeros(1, np.float32)
 @dataclass(frozen=True)
 class Sink:
     maker: ir.Node | Layer
-    """A normalization or a Mul by a constant, whose constants change; or a layer, whose steps and bias do."""
+    """A normalization or a Mul by a constant, whose constants change; or a layer, whose scales and bias do."""
     factors: bool = True
     shifts: bool = True
     skip: Layer | None = None

@@ -1,17 +1,17 @@
-"""Which variables are held in 8 bits, and which links run on them, given each layer's precision."""
+"""Which variables are held in 8 bits, and which chain ops run on them, given each layer's precision."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from calibrant.quant.plan.chains import integer_passages
-from calibrant.quant.plan.scale_groups import RESCALING
-from calibrant.quant.spec.plan import Link, Plan
+from calibrant.quant.plan.chain_rules import RULES
+from calibrant.quant.plan.chains import integer_chains
+from calibrant.quant.spec.plan import ChainOp, Plan
 from calibrant.quant.spec.precision import STATIC, Precisions
 
 
 @dataclass(frozen=True)
 class Region:
-    links: list[Link]
+    chain_ops: list[ChainOp[int]]
     entries: set[int]
     """Variables that are computed in float and then quantized."""
     native: set[int]
@@ -28,14 +28,14 @@ def integer_region(plan: Plan, precisions: Precisions, encoded: Collection[int],
     if not chains:
         return Region([], read, set(), read, set())
     written = {layer.writes for layer in static if layer.writes is not None}
-    usable = [link for link in plan.links if all(index in encoded for index in (*link.inputs, *link.outputs))]
-    links = integer_passages(usable, read, written)
-    native = written.union(*(link.outputs for link in links))
-    wanted = read.union(*(link.inputs for link in links))
-    rounded = (wanted - native).union(written, *(link.outputs for link in links if link.kind in RESCALING))
-    kept = set(map(id, links))
+    usable = [op for op in plan.chain_ops if all(index in encoded for index in op.values)]
+    chain_ops = integer_chains(usable, read, written)
+    native = written.union(*(op.outputs for op in chain_ops))
+    wanted = read.union(*(op.inputs for op in chain_ops))
+    rounded = (wanted - native).union(written, *(op.outputs for op in chain_ops if RULES[op.kind].rescales))
+    kept = set(map(id, chain_ops))
     floated = {layer.reads for layer in plan.layers if precisions[layer.name] != STATIC}
-    floated.update(index for link in plan.links if id(link) not in kept for index in link.inputs)
+    floated.update(index for op in plan.chain_ops if id(op) not in kept for index in op.inputs)
     return Region(
-        links, wanted - native, native, rounded, {each for each in native if each in floated or each not in wanted}
+        chain_ops, wanted - native, native, rounded, {each for each in native if each in floated or each not in wanted}
     )

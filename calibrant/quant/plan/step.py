@@ -28,13 +28,13 @@ def plan_layers(store: Store, *, graph: Ref, options: LayerOptions) -> Ref:
         )
         raise InputError(f"The model has nothing to quantize: {cause}.")
     allowed = [node for node in walk(model.graph) if not matches(origins_of(node), options.exclude)]
-    layers, variables, links = assign_variables(allowed, values, _settle_shared_weights(layers))
+    layers, variables, chain_ops = assign_variables(allowed, values, _settle_shared_weights(layers))
     planned = {layer.weight for layer in layers}
     others = (weight_shape(value) for name, value in values.items() if name not in planned)
     return Plan(
         layers=tuple(layers),
         variables=tuple(variables),
-        links=tuple(links),
+        chain_ops=tuple(chain_ops),
         products=tuple(_products(model.graph, layers)),
         other_weights=sum(math.prod(shape) for shape in others if sum(size > 1 for size in shape) > 1),
     ).put(store)

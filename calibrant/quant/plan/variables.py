@@ -1,4 +1,4 @@
-"""Numbers the values that may be held in 8 bits, and ties layers and links to them."""
+"""Numbers the values that may be held in 8 bits, and ties layers and chain ops to them."""
 
 import math
 from collections import defaultdict
@@ -6,23 +6,25 @@ from collections import defaultdict
 import onnx_ir as ir
 
 from calibrant.graph.scopes import is_op, sole_reader
-from calibrant.quant.plan.chains import Passage, find_passages
+from calibrant.quant.plan.chain_rules import RULES, match
+from calibrant.quant.plan.chains import integer_chains
 from calibrant.quant.plan.folding import find_sink
 from calibrant.quant.plan.partition import partition
 from calibrant.quant.spec.matrices import input_channels
-from calibrant.quant.spec.plan import Clamp, Layer, Link, Variable
+from calibrant.quant.spec.plan import ChainOp, Clamp, Layer, Variable
 
 
 def assign_variables(
     nodes: list[ir.Node], values: dict[str, ir.Value], layers: list[Layer]
-) -> tuple[list[Layer], list[Variable], list[Link]]:
-    """`nodes` are those that may become links."""
+) -> tuple[list[Layer], list[Variable], list[ChainOp[int]]]:
+    """`nodes` are those that may become chain ops."""
     kernels = [layer for layer in layers if not (layer.excluded or layer.limit)]
     convs = [layer for layer in kernels if layer.kind == "conv"]
-    passages = find_passages(nodes, {layer.input for layer in convs}, {layer.output for layer in convs})
+    matched = [op for node in nodes for op in match(node)]
+    chain_ops = integer_chains(matched, {layer.input for layer in convs}, {layer.output for layer in convs})
     ranks = {name: len(layer.shape) for layer in convs for name in (layer.input, layer.output)}
-    channels = _count_channels(convs, passages, values, ranks)
-    for chain in partition(channels, [(*each.inputs, *each.outputs) for each in passages]):
+    channels = _count_channels(convs, chain_ops, values, ranks)
+    for chain in partition(channels, [each.values for each in chain_ops]):
         ranks |= dict.fromkeys(chain, max(ranks.get(name, 2) for name in chain))
     variables = [
         Variable(
@@ -46,54 +48,45 @@ def assign_variables(
             return layer.model_copy(update={"reads": number[layer.input, -1]})
         return layer.model_copy(update={"reads": number[layer.input, 1], "writes": number[layer.output, 1]})
 
-    links = [
-        Link(
-            kind=passage.kind,
-            node=passage.node,
-            inputs=tuple(number[name, 1] for name in passage.inputs),
-            outputs=tuple(number[name, 1] for name in passage.outputs),
-            clamp=passage.clamp,
-            port=passage.port,
-        )
-        for passage in passages
-    ]
-    return [tied(layer) for layer in layers], variables, links
+    def numbered(op: ChainOp[str]) -> ChainOp[int]:
+        inputs, outputs = (tuple(number[name, 1] for name in names) for names in (op.inputs, op.outputs))
+        return ChainOp[int](kind=op.kind, node=op.node, inputs=inputs, outputs=outputs, clamp=op.clamp, port=op.port)
+
+    return list(map(tied, layers)), variables, list(map(numbered, chain_ops))
 
 
 def _count_channels(
-    convs: list[Layer], passages: list[Passage], values: dict[str, ir.Value], ranks: dict[str, int]
+    convs: list[Layer], chain_ops: list[ChainOp[str]], values: dict[str, ir.Value], ranks: dict[str, int]
 ) -> dict[str, int]:
     """Each value's channels, or 1 throughout a chain in which they cannot be followed."""
     counts = {layer.input: input_channels(layer) for layer in convs}
     counts |= {layer.output: layer.shape[0] for layer in convs}
     lost: set[str] = set()
-    for passage in passages:
-        members = (*passage.inputs, *passage.outputs)
-        known = [counts[name] for name in passage.inputs if name in counts]
-        for name in members:
+    for op in chain_ops:
+        known = [counts[name] for name in op.inputs if name in counts]
+        is_stacked = RULES[op.kind].channels == "stacked"
+        derived = max(known, default=0) if not is_stacked else sum(known) if len(op.outputs) == 1 else 0
+        for name in op.values:
             shape = values[name].shape
             declared = shape[1] if shape is not None and len(shape) > 2 else None
-            derived = (
-                0 if passage.kind == "split" else sum(known) if passage.kind == "concat" else max(known, default=0)
-            )
             counts.setdefault(name, declared if isinstance(declared, int) else derived)
-        if not _adds_up(passage, counts):
-            lost.update(members)
+        if not _adds_up(op, counts):
+            lost.update(op.values)
     sharers = defaultdict(list)
     for layer in convs:
         sharers[layer.weight].append(layer.input)
-    for chain in partition(counts, [*((*each.inputs, *each.outputs) for each in passages), *sharers.values()]):
+    for chain in partition(counts, [*(each.values for each in chain_ops), *sharers.values()]):
         # An Add of two ranks lines up their last axes, and not their channels.
         if not lost.isdisjoint(chain) or len({ranks[name] for name in chain if name in ranks}) > 1:
             counts |= dict.fromkeys(chain, 1)
     return counts
 
 
-def _adds_up(passage: Passage, counts: dict[str, int]) -> bool:
-    inputs, outputs = ([counts[name] for name in names] for names in (passage.inputs, passage.outputs))
-    if passage.kind == "shuffle" or 0 in inputs + outputs:
+def _adds_up(op: ChainOp[str], counts: dict[str, int]) -> bool:
+    inputs, outputs = ([counts[name] for name in names] for names in (op.inputs, op.outputs))
+    if RULES[op.kind].channels == "mixed" or 0 in inputs + outputs:
         return False
-    return sum(inputs) == sum(outputs) if passage.kind in ("concat", "split") else len({*inputs, *outputs}) == 1
+    return sum(inputs) == sum(outputs) if RULES[op.kind].channels == "stacked" else len({*inputs, *outputs}) == 1
 
 
 def _range_that_matters(value: ir.Value) -> Clamp | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,13 @@ from calibrant.store.objects import Store
 
 TOP = 255
 MIDDLE = 128
+
+
+class Scales(NamedTuple):
+    """As operands of QuantizeLinear. The zero point is always written: it gives the integers' type."""
+
+    scale: np.float32
+    zero_point: np.integer[Any]
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,10 @@ class Encoding:
     @property
     def has_shifts(self) -> bool:
         return bool(self.shifts.any())
+
+    def scales(self, *, signed: bool = False) -> Scales:
+        zero_point = np.int8(self.zero_point - MIDDLE) if signed else np.uint8(self.zero_point)
+        return Scales(np.float32(self.scale), zero_point)
 
     def operators(self, variable: Variable) -> int:
         """How many operators its factors and shifts take at run time: those that do not fold away."""

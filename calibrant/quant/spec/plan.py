@@ -1,7 +1,9 @@
 """The plan: the layers that can be quantized, the variables to observe, and which of them share a scale."""
 
 import math
-from typing import Literal
+from typing import Generic, Literal, TypeVar
+
+from pydantic import Field
 
 from calibrant.quant.spec.precision import Precisions
 from calibrant.records import Record
@@ -86,16 +88,24 @@ class Variable(Record):
     """Whether they fold into the value's producer, and so cost nothing at run time."""
 
 
-class Link(Record):
-    """An operator or a control-flow port that can run on 8-bit values."""
+Key = TypeVar("Key", str, int)
 
-    kind: Literal["add", "pool", "move", "concat", "split", "shuffle", "branch", "carry"]
+
+class ChainOp(Record, Generic[Key]):
+    """An operator or a control-flow port that can run on 8-bit values: by their names, or as variables."""
+
+    kind: str
+    """Its rule's name."""
     node: str
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+    inputs: tuple[Key, ...]
+    outputs: tuple[Key, ...]
     clamp: Clamp | None = None
     port: int = 0
-    """For `branch` and `carry`, the place among the node's marked ports."""
+    """Its place among the node's marked ports."""
+
+    @property
+    def values(self) -> tuple[Key, ...]:
+        return self.inputs + self.outputs
 
 
 class MultiplyCount(Record):
@@ -110,10 +120,14 @@ class MultiplyCount(Record):
 class Plan(Document):
     layers: tuple[Layer, ...]
     variables: tuple[Variable, ...]
-    links: tuple[Link, ...]
+    chain_ops: tuple[ChainOp[int], ...] = Field(alias="links")
     products: tuple[MultiplyCount, ...]
     other_weights: int
     """Elements of float matrices and filters that no layer can hold in INT8."""
+
+    @property
+    def skip_connections(self) -> list[ChainOp[int]]:
+        return [op for op in self.chain_ops if op.kind == "add"]
 
     def users(self) -> dict[str, list[Layer]]:
         """The layers that may be quantized, by weight. The first of each decides how the weight is stored."""
