@@ -17,6 +17,8 @@ from calibrant.records import Ref
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
 
+GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+
 
 def plan_layers(store: Store, *, graph: Ref, options: LayerOptions) -> Ref:
     model = get_graph(store, graph)
@@ -81,13 +83,10 @@ def _products(graph: ir.Graph, layers: list[Layer]) -> Iterator[MultiplyCount]:
             yield MultiplyCount(name=layer.name, value=layer.output, factor=size / layer.shape[layer.axis])
         elif layer.op == "ConvTranspose":
             yield MultiplyCount(name=layer.name, value=layer.input, factor=size / layer.shape[0])
-        elif layer.kind != "table":
-            yield MultiplyCount(name=layer.name, value=layer.output, factor=size / layer.shape[0] / _state_width(layer))
+        elif layer.op in GATES:
+            state_width = layer.shape[1] // GATES[layer.op]
+            yield MultiplyCount(name=layer.name, value=layer.output, factor=size / layer.shape[0] / state_width)
     weighted = {layer.node for layer in layers}
     for node in walk(graph):
         if is_op(node, "MatMul") and node.name not in weighted:
             yield MultiplyCount(name=node.name or "", value=name_of(node.outputs[0]), inner=name_of(node.inputs[0]))
-
-
-def _state_width(layer: Layer) -> int:
-    return layer.shape[1] // {"LSTM": 4, "GRU": 3, "RNN": 1}[layer.op]
