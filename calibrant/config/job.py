@@ -31,7 +31,7 @@ class Job(Section):
     eval: str | None = Field(default=None, min_length=1)
     """Samples for the gate. Without them, a part of `data` is held out."""
     target: tuple[str, ...] = Field(default=("ort-cpu",), min_length=1)
-    """The runtime to write the model for. A list shares the passes and the calibration."""
+    """The runtime to write the model for. In a list, those with the same passes share the calibration."""
     precision: PrecisionSetting = "auto"
     """`auto` searches on this machine. The others are for other hardware, so speed is reported but not gated."""
     out: Path | None = None

@@ -52,7 +52,7 @@ class Target(Section):
     integer_tables: bool = True
     """Whether a Gather may read INT8 rows. Otherwise it reads the whole table through a DequantizeLinear."""
     skips_passes: tuple[str, ...] = ()
-    """Float passes whose result the runtime takes badly. A job leaves out those of all its targets."""
+    """Float passes whose result the runtime takes badly."""
     note: str = ""
     """What every report on this target must say."""
 
