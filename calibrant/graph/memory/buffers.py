@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 import pyarrow as pa
 
-from calibrant.graph.literals import lift_literals
+from calibrant.graph.constant_nodes import lift_literals
 from calibrant.graph.memory.liveness import Lifetime, constant_values, lifetimes
 from calibrant.graph.scopes import is_op, operand, values_by_name, walk
 from calibrant.graph.shapes.inference import infer_shapes

@@ -21,8 +21,8 @@ from calibrant.graph.operators import (
     sliced_axes,
 )
 from calibrant.graph.scopes import input_at, scopes, walk
+from calibrant.graph.shapes.contents import Contents, evaluate
 from calibrant.graph.shapes.dims import Algebra, Dim, Dims, replaced
-from calibrant.graph.shapes.values import Contents, evaluate
 from calibrant.graph.signature import PLACEHOLDERS
 
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")

@@ -14,8 +14,8 @@ from calibrant.graph.edit import Editor
 from calibrant.graph.node_runner import NodeEvaluator
 from calibrant.graph.operators import WEIGHT_CARRIERS, integers_of, measured_axes
 from calibrant.graph.scopes import is_op, is_pure, is_read, producer_of, walk
+from calibrant.graph.shapes.contents import pick
 from calibrant.graph.shapes.inference import dimensions_of, infer_shapes
-from calibrant.graph.shapes.values import pick
 from calibrant.passes.canonical.remove_identities import passed_through
 from calibrant.store.objects import Store
 

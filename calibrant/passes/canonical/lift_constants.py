@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from calibrant.graph.literals import lift_literals
+from calibrant.graph.constant_nodes import lift_literals
 from calibrant.store.objects import Store
 
 

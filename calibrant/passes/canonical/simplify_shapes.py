@@ -6,10 +6,10 @@ import onnx_ir as ir
 from calibrant.graph.edit import Editor
 from calibrant.graph.operators import BROADCASTING, RESHAPING, integers_of, permutation_of, slices_of
 from calibrant.graph.scopes import is_op, producer_of, walk
+from calibrant.graph.shapes.contents import WIDE_INTEGERS
 from calibrant.graph.shapes.dims import Dim, Dims, constant_target
 from calibrant.graph.shapes.inference import infer_shapes
 from calibrant.graph.shapes.symbolic import Symbolic
-from calibrant.graph.shapes.values import WIDE_INTEGERS
 from calibrant.store.objects import Store
 
 # A constant shape lets inference go further, which can make more shapes constant.

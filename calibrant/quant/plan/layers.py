@@ -9,6 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calibrant.graph.constants import constant_of, scalar_of, tensor_of
+from calibrant.graph.operators import added_bias
 from calibrant.graph.origins import origins_of
 from calibrant.graph.scopes import input_at, is_op, producer_of, sole_reader, walk
 from calibrant.quant.spec.plan import Clamp, Layer, Window
@@ -57,10 +58,8 @@ def bias_of(node: ir.Node, channels: int) -> tuple[NDArray[np.float32], ir.Value
     bias, result = constant_of(input_at(node, 2)), node.outputs[0]
     if bias is not None:
         bias = bias * node.attributes.get_float("beta", 1.0)
-    elif node.op_type == "MatMul" and (reader := sole_reader(result)) is not None and is_op(reader, "Add", "Sum"):
-        addends = [value for value in reader.inputs if value is not result]
-        if [weight_shape(value) for value in addends] == [(channels,)]:
-            bias, result = constant_of(addends[0]), reader.outputs[0]
+    elif node.op_type == "MatMul":
+        bias, result = added_bias(result, channels)
     return np.broadcast_to(0 if bias is None else bias.reshape(-1), channels).astype(np.float32), result
 
 
