@@ -5,6 +5,7 @@ import pytest
 from support.engine import Engine, graph_of, normal, uneven
 from support.graphs import operators
 
+from calibrant.quant.plan.chain_rules import RULES, Rule
 from calibrant.runtime.ort import optimized_graph
 
 SIZES = np.geomspace(0.2, 2, 8, dtype=np.float32)
@@ -151,4 +152,12 @@ def test_the_runtime_does_not_move_quantization_before_a_float_max_pool(store):
     emitted = engine_of(store, *CHAINS["MaxPool"], channel_factors=False, channel_shifts=False).emit(w="float")
     [pool] = (node for node in optimized_graph(store, emitted.ref).graph if node.op_type == "MaxPool")
     assert pool.inputs[0].producer().op_type == "Conv"
+    assert emitted.sqnr() > 27
+
+
+def test_a_rule_is_all_that_a_new_chain_op_needs(store, monkeypatch):
+    monkeypatch.setitem(RULES, "sigmoid", Rule(("Sigmoid",), "mixed", rescales=True))
+    monkeypatch.setitem(RULES, "mul", Rule(("Mul",), "mixed", reads="all", rescales=True))
+    emitted = engine_of(store, "s = Sigmoid(a)  h = Mul(a, s)", 8, {}).emit()
+    assert [emitted.kernels[op] for op in ("QuantizeLinear", "QLinearSigmoid", "QLinearMul")] == [1, 1, 1]
     assert emitted.sqnr() > 27
