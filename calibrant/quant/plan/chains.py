@@ -1,6 +1,6 @@
 """Finds the operators through which a Conv's 8-bit result can reach another Conv without becoming float."""
 
-from calibrant.graph.disjoint_sets import Groups
+from calibrant.graph.partition import partition
 from calibrant.quant.plan.chain_rules import RULES
 from calibrant.quant.spec.plan import ChainOp, Key
 
@@ -21,8 +21,6 @@ def integer_chains(ops: list[ChainOp[Key]], conv_inputs: set[Key], conv_outputs:
             break
         ops = kept
     # A value that a loop only hands on keeps itself wanted, with no Conv in its chain.
-    chains = Groups[Key]()
-    for op in ops:
-        chains.join(*op.values)
-    fed = set(map(chains.leader, conv_outputs))
-    return [op for op in ops if chains.leader(op.inputs[0]) in fed]
+    chains = partition((), [op.values for op in ops])
+    fed = {each for chain in chains if not conv_outputs.isdisjoint(chain) for each in chain}
+    return [op for op in ops if op.inputs[0] in fed]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from calibrant.graph.partition import label_groups, partition
 from calibrant.quant.plan.chain_rules import RULES
-from calibrant.quant.plan.partition import label_groups, partition
 from calibrant.quant.spec.plan import ChainOp, Plan
 
 

@@ -5,11 +5,11 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
+from calibrant.graph.partition import partition
 from calibrant.graph.scopes import is_op, sole_reader
 from calibrant.quant.plan.chain_rules import RULES, match
 from calibrant.quant.plan.chains import integer_chains
 from calibrant.quant.plan.folding import find_sink
-from calibrant.quant.plan.partition import partition
 from calibrant.quant.spec.matrices import input_channels
 from calibrant.quant.spec.plan import ChainOp, Clamp, Layer, Variable
 
