@@ -11,7 +11,6 @@ from calibrant.errors import redact
 from calibrant.gate.verdict import Verdict
 from calibrant.graph.memory.buffers import MemoryPlan
 from calibrant.modelio.export import write_model
-from calibrant.records import Ref
 from calibrant.results import Outcome
 from calibrant.store.objects import Store, sync
 from calibrant.store.runs import Artifacts
@@ -48,24 +47,20 @@ def write_outputs(run: JobRun) -> None:
     def write() -> None:
         """Writes each passed model to its file."""
         outs = {pair: out for pair in run.outcomes if (out := run.job.out_of(*pair))}
-        _write_together(run.store, {out: _emitted(run.outcomes[pair]) for pair, out in outs.items()})
+        _write_together(run.store, {out: run.outcomes[pair] for pair, out in outs.items()})
         run.outcomes.update({pair: run.outcomes[pair].model_copy(update={"out": out}) for pair, out in outs.items()})
 
     if run.job.out:
         as_task(write, "write-model", Lineage(run))(wait_for=run.published)
 
 
-def _emitted(outcome: Outcome) -> Ref:
-    emitted = Artifacts.of(outcome.steps).emit
-    assert emitted
-    return emitted
-
-
-def _write_together(store: Store, models: dict[Path, Ref]) -> None:
+def _write_together(store: Store, outcomes: dict[Path, Outcome]) -> None:
     """No file is replaced until all are whole. A model's weights take their place before it does."""
     with ExitStack() as stack:
         moves = []
-        for out, graph in models.items():
+        for out, outcome in outcomes.items():
+            graph = Artifacts.of(outcome.steps).emit
+            assert graph
             out.parent.mkdir(parents=True, exist_ok=True)
             folder = stack.enter_context(TemporaryDirectory(prefix=".calibrant-", dir=out.parent))
             files = write_model(store, graph, Path(folder, out.name))
