@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from calibrant.graph.parts import Part, parts_of
 from calibrant.records import Record
 from calibrant.store.documents import Document
 
@@ -25,12 +26,23 @@ class Signature(Document):
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    parts: tuple[Part, ...] = ()
+    """Which file each belongs to, in a model of several."""
+
+    @property
+    def leading(self) -> "Signature":
+        """That of the part which data is fed to."""
+        if not self.parts:
+            return self
+        first = self.parts[0]
+        return Signature(inputs=self.inputs[: len(first.inputs)], outputs=self.outputs[: len(first.outputs)])
 
 
 def signature_of(model: ir.Model) -> Signature:
     return Signature(
         inputs=tuple(_port(value) for value in model.graph.inputs if not value.is_initializer()),
         outputs=tuple(_port(value) for value in model.graph.outputs),
+        parts=parts_of(model),
     )
 
 
