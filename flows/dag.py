@@ -44,7 +44,7 @@ def read_inputs(steps: "Steps", job: Job, model: str) -> Inputs:
     source = steps.load_model(model=model)
     data = steps.load_data(source=source, model=model, spec=job.data)
     evaluation = steps.load_data("load-eval", source=source, model=model, spec=job.eval) if job.eval else None
-    return Inputs(source, steps.split(data=data, evaluation=evaluation, options=job.split))
+    return Inputs(source, steps.split(source=source, model=model, data=data, evaluation=evaluation, options=job.split))
 
 
 def calibrate(steps: "Steps", job: Job, inputs: Inputs, passes: Sequence[str]) -> Calibrated:

@@ -5,8 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.config.job import IN_MEMORY
+from calibrant.config.metrics import find_metric
 from calibrant.config.reading import ReadOptions, SplitOptions
+from calibrant.data.dataset import Dataset
+from calibrant.data.generation.ports import find_generation, generates
 from calibrant.data.load import data_digest, load_data, locate_data
+from calibrant.data.prepare.companions import Companions
 from calibrant.data.split import Splits, split_data
 from calibrant.data.user_code import names_function
 from calibrant.errors import CalibrantError
@@ -38,7 +42,7 @@ class InputSteps:
 
     def load_data(self, name: str = "load-data", /, *, source: Ref, model: str, spec: str) -> Ref:
         run, job = self._run, self._run.job
-        beside = None if model == IN_MEMORY else str(_model_path(run, model)) if _is_registered(model) else model
+        beside = _beside(run, model)
         given = run.in_memory.get(name.removeprefix("load-"), spec)
         digest = run.once((name, model), lambda: data_digest(given, model=beside, options=job.reading))
         # A function or an iterable cannot be hashed without reading it, so each run reads it once.
@@ -46,8 +50,17 @@ class InputSteps:
         step = Step(self._lineage, name, _load_data, identify=_data_content, local=True)
         return step(source=source, samples=samples, options=job.reading, metric=job.gate.metric.name)
 
-    def split(self, *, data: Ref, evaluation: Ref | None, options: SplitOptions) -> Splits:
-        split = Step(self._lineage, "split", split_data)(data=data, evaluation=evaluation, options=options)
+    def split(self, *, source: Ref, model: str, data: Ref, evaluation: Ref | None, options: SplitOptions) -> Splits:
+        run, reading, generation = self._run, self._run.job.reading, None
+        if generates(signature := _describe(run, source)[0], Dataset(run.store, data)):
+            settings = run.once(
+                ("generation", model), lambda: Companions(_beside(run, model), reading).generation_settings
+            )
+            generation = find_generation(
+                signature, settings, find_metric(run.job.gate.metric.name)[1], reading.new_tokens
+            )
+        step = Step(self._lineage, "split", split_data)
+        split = step(data=data, evaluation=evaluation, options=options, generation=generation)
         splits = Splits.get(self._run.store, split)
         self._lineage.notes.extend(splits.notes)
         return splits
@@ -110,6 +123,11 @@ def _check_job(run: JobRun) -> None:
                 read += locate_data(spec, options=job.reading)
         for out in outs:
             check_destination(out, read)
+
+
+def _beside(run: JobRun, model: str) -> str | None:
+    """The address that the model's companions are looked for beside."""
+    return None if model == IN_MEMORY else str(_model_path(run, model)) if _is_registered(model) else model
 
 
 def _model_path(run: JobRun, model: str) -> Path:

@@ -57,8 +57,8 @@ class OutputOptions(Section):
 class TimingOptions(Section):
     """How speed is measured."""
 
-    batch_size: int = Field(default=8, ge=1)
-    """Rows in the timed batch. Set it to what the model will serve."""
+    batch_size: int | None = Field(default=None, ge=1)
+    """Rows in the timed batch: 8, or 1 for a generative model. Set it to what the model will serve."""
     threads: int = Field(default=0, ge=0, le=1024)
     """The runtime's threads. 0 is the runtime's default."""
     seconds: float = Field(default=1.5, gt=0, le=600)

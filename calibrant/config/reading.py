@@ -55,6 +55,8 @@ class ReadOptions(Section):
     """Tokens in a row: longer texts are truncated, and running text is cut into windows of this length."""
     windows: bool | None = None
     """Whether a .txt file is running text, not one sample a line. By default it is for a language model."""
+    new_tokens: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """The most tokens that the gate has a generative model make from a row: 16 after a prompt, 48 after an encoder."""
     encoding: str = "utf-8-sig"
     """The encoding of text files. The default is UTF-8, with or without a byte-order mark."""
     batched: bool | None = None

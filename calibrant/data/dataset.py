@@ -2,17 +2,22 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import BinaryIO
 
 import numpy as np
 
 from calibrant.arrays import Array
 from calibrant.data.batch import BOX_COLUMNS, Batch
+from calibrant.data.feed_source import FeedSource, Workload
 from calibrant.data.formats.table import place_of
+from calibrant.data.generation.loop import Generator
 from calibrant.data.stored import StoredArray, StoredRows, first_groups, get_index
 from calibrant.records import Ref
+from calibrant.runtime.protocol import Session
 from calibrant.store.objects import Store
+
+TIMED_ROWS = 8
 
 
 class Dataset:
@@ -22,7 +27,9 @@ class Dataset:
         self._store = store
         self._stored = stored = StoredRows.get(store, ref)
         self._index = get_index(store, stored)
-        self.batched = stored.batched
+        self.source = Generator(stored.generation) if stored.generation else FeedSource()
+        # Rows end after different numbers of steps, so each generates alone.
+        self.batched = stored.batched and not stored.generation
         self.has_labels = stored.label is not None
         self.has_whole_labels = self.has_labels and stored.whole_labels
         self.paired = stored.paired
@@ -42,8 +49,8 @@ class Dataset:
         size = self._batch_size(size)
         chunks = [run[start : start + size] for run in self._runs(index) for start in range(0, len(run), size)]
         with self._store.path(self._stored.content).open("rb") as file:
-            for chunk in chunks[shard[0] :: shard[1]]:
-                yield self._read(file, chunk, self._stored.fixed_batch or len(chunk))
+            own = chunks[shard[0] :: shard[1]]
+            yield from self.source.vary(self._read(file, each, self._stored.fixed_batch or len(each)) for each in own)
 
     def typical_batch(self, size: int) -> Batch:
         """A full batch of rows of about the median size, for timing."""
@@ -56,6 +63,16 @@ class Dataset:
         start = max(0, min(middle - size // 2, len(run) - size))
         with self._store.path(self._stored.content).open("rb") as file:
             return self._read(file, run[start : start + size], size)
+
+    def workloads(self, session: Session, rows: int | None) -> list[Workload]:
+        """What to time. `session` is of any model that can make the feeds."""
+        return self.source.workloads(session, self.typical_batch(rows or TIMED_ROWS), rows)
+
+    def has_values(self, inputs: Collection[str]) -> bool:
+        """Whether any row has an element in one of these inputs."""
+        ends = np.cumsum([field.rank for field in self._stored.inputs])
+        shapes = zip(self._stored.inputs, np.split(self._index["dims"], ends, 1), strict=False)
+        return any(sizes.all(1).any() for field, sizes in shapes if field.name in inputs)
 
     def place(self, key: int) -> str:
         """Where the user finds the row with this key, such as "dev.tsv line 12"."""

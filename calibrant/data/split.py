@@ -9,6 +9,7 @@ import numpy as np
 
 from calibrant.arrays import Array
 from calibrant.config.reading import SplitOptions
+from calibrant.data.generation.spec import Generation
 from calibrant.data.stored import StoredRows, first_groups, get_index, put_index
 from calibrant.errors import InputError
 from calibrant.records import Ref
@@ -18,6 +19,9 @@ from calibrant.store.objects import Store
 MIN_GATE_ROWS = 16
 MIN_CHOOSING_ROWS = 4
 FEW_CALIBRATION_ROWS = 32
+# In place of the defaults: a row that is generated from has many positions, and takes many runs.
+WHEN_GENERATING = {"max_statistics_rows": 96, "max_choosing_rows": 16, "max_held_out_rows": 128}
+CALIBRATED_STEPS, CHOOSING_STEPS = 4, 8
 
 
 class Splits(Document):
@@ -27,8 +31,15 @@ class Splits(Document):
     notes: tuple[str, ...]
 
 
-def split_data(store: Store, *, data: Ref, evaluation: Ref | None, options: SplitOptions) -> Ref:
+def split_data(
+    store: Store, *, data: Ref, evaluation: Ref | None, options: SplitOptions, generation: Generation | None = None
+) -> Ref:
     """The rows that calibration reads, those that the search reads, and those that only the gate sees."""
+    if generation:
+        usual = {
+            key: most for key, most in WHEN_GENERATING.items() if getattr(options, key) == getattr(SplitOptions(), key)
+        }
+        options = options.model_copy(update=usual)
     stored = StoredRows.get(store, data)
     judged = StoredRows.get(store, evaluation) if evaluation else stored
     notes = list(dict.fromkeys(stored.notes + judged.notes))
@@ -47,12 +58,19 @@ def split_data(store: Store, *, data: Ref, evaluation: Ref | None, options: Spli
         notes.append(f"{found}, so ranges may not hold on new inputs. A hundred or more varied rows is best.")
     statistics, choosing = _calibration_splits(rows, options, notes)
 
-    def select(source: StoredRows, index: Array) -> Ref:
-        return source.model_copy(update={"index": put_index(store, index)}).put(store)
+    def select(source: StoredRows, index: Array, steps: int = 0) -> Ref:
+        own = generation and generation.model_copy(
+            update={
+                "takes_batches": source.batched and not source.fixed_batch,
+                "lengthened": not (steps or generation.encoder),
+            }
+        )
+        own = own.before_the_gate(steps) if own and steps else own
+        return source.model_copy(update={"index": put_index(store, index), "generation": own}).put(store)
 
     return Splits(
-        statistics=select(stored, statistics),
-        choosing=select(stored, choosing),
+        statistics=select(stored, statistics, CALIBRATED_STEPS),
+        choosing=select(stored, choosing, CHOOSING_STEPS),
         gate=select(judged, gate),
         notes=tuple(notes),
     ).put(store)

@@ -6,6 +6,7 @@ import numpy as np
 
 from calibrant.arrays import Array
 from calibrant.config.metrics import RaggedLabels
+from calibrant.data.generation.spec import Generation
 from calibrant.records import Record, Ref
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
@@ -43,6 +44,8 @@ class StoredRows(Document):
     token_ids: str | None
     paired: bool
     notes: tuple[str, ...]
+    generation: Generation | None = None
+    """How the model generates from each row, if it does."""
 
     @property
     def fields(self) -> tuple[StoredArray, ...]:

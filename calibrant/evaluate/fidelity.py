@@ -48,7 +48,7 @@ def measure_fidelity(
 ) -> Fidelity:
     """Runs a model on the reference's rows, or on about `limit` of them: always the same ones."""
     stored = Reference.get(store, reference)
-    comparison = Comparison(stored.layouts)
+    comparison, run = Comparison(stored.layouts), stored.drive(store, run)
     for expected in stored.batches(store, limit):
         comparison.add(expected, run(expected.batch.feeds))
     return fidelity_of(comparison.deviations(), options)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -13,6 +13,7 @@ from calibrant.arrays import Array
 from calibrant.config.gate import MetricOptions, OutputOptions
 from calibrant.data.batch import Batch
 from calibrant.data.dataset import Dataset
+from calibrant.data.generation.loop import STEP_LOGITS, TOKENS
 from calibrant.errors import InputError
 from calibrant.evaluate.evidence import Evidence
 from calibrant.evaluate.metrics.scorer import MetricChoice
@@ -21,6 +22,7 @@ from calibrant.evaluate.outputs import OutputLayout
 from calibrant.evaluate.source_model import SourceModel
 from calibrant.progress import track
 from calibrant.records import Ref
+from calibrant.runtime.protocol import Session
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
 
@@ -52,18 +54,24 @@ class Reference(Document):
     metric: MetricChoice | None
     notes: tuple[str, ...]
 
+    def drive(self, store: Store, session: Session) -> Session:
+        """A model's session as one that answers this reference's batches."""
+        return Dataset(store, self.rows).source.drive(session)
+
     def batches(self, store: Store, limit: int | None = None) -> Iterator[Expected]:
         """With a limit, batches of about that many rows in all, spread evenly over short and long rows."""
         total = len(self.offsets)
         count = total if limit is None else min(total, max(1, round(total * limit / self.row_limit)))
         chosen = {(2 * index + 1) * total // (2 * count) for index in range(count)}
-        batches = Dataset(store, self.rows).batches(self.batch_size, limit=self.row_limit)
+        dataset = Dataset(store, self.rows)
+        batches = dataset.batches(self.batch_size, limit=self.row_limit)
         with store.path(self.arrays).open("rb") as file:
             for index, batch in zip(range(max(chosen) + 1), batches, strict=False):
                 if index in chosen:
                     file.seek(self.offsets[index])
                     arrays = [_map_array(file) for _ in range(2 * len(self.layouts))]
-                    yield Expected(batch, arrays[::2], arrays[1::2])
+                    followed = replace(batch, feeds=dataset.source.follow(batch.feeds, arrays[::2]))
+                    yield Expected(followed, arrays[::2], arrays[1::2])
 
 
 def _map_array(file: BinaryIO) -> Array:
@@ -84,11 +92,14 @@ def reference_outputs(
     store: Store, *, source: Ref, rows: Ref, outputs: OutputOptions, metric: MetricOptions, most_rows: int | None = None
 ) -> Ref:
     """Runs the source model on the rows, stores its outputs and decides how each is judged."""
-    model, dataset = SourceModel(store, source), Dataset(store, rows)
-    _check_names(model.output_names, outputs, metric)
+    dataset = Dataset(store, rows)
+    model = SourceModel(store, source, dataset.source)
+    _check_names(model, outputs, metric)
     row_axes, row_bytes = model.probe(dataset)
     # Only in a batch of one can an output without a row axis be traced to its row.
-    batch_size = 1 if None in row_axes else max(1, min(outputs.batch_size, BATCH_BYTES // row_bytes))
+    batch_size = (
+        1 if None in row_axes or not dataset.batched else max(1, min(outputs.batch_size, BATCH_BYTES // row_bytes))
+    )
     limit = min(len(dataset), most_rows or max(MIN_ROWS, (outputs.disk_limit_mb << 20) // row_bytes))
     known = zip(model.output_names, model.makers, model.parts, row_axes, strict=True)
     evidence = [Evidence(*facts, model.vocabulary) for facts in known]
@@ -108,10 +119,16 @@ def reference_outputs(
                         np.save(file, array, allow_pickle=False)
 
     arrays = store.put_file(write, ".bin")
-    choice, notes = choose_metric(metric, evidence, labels, dataset)
+    choice, notes = choose_metric(metric, [seen for seen in evidence if seen.name != STEP_LOGITS], labels, dataset)
     scored = choice.output if choice and choice.scorer.reads_classes else None
     if limit < len(dataset):
         notes += (f"Measured on {limit} of {len(dataset)} rows: raise gate.outputs.disk_limit_mb to use more.",)
+    layouts = tuple(
+        _generated(seen)
+        if dataset.source.outputs
+        else seen.layout(outputs.kinds.get(seen.name), labelled=seen.name == scored)
+        for seen in evidence
+    )
     return Reference(
         source=source,
         rows=rows,
@@ -119,15 +136,23 @@ def reference_outputs(
         offsets=tuple(offsets),
         batch_size=batch_size,
         row_limit=limit,
-        layouts=tuple(seen.layout(outputs.kinds.get(seen.name), labelled=seen.name == scored) for seen in evidence),
+        layouts=layouts,
         metric=choice,
         notes=notes,
     ).put(store)
 
 
-def _check_names(names: list[str], options: OutputOptions, metric: MetricOptions) -> None:
+def _generated(seen: Evidence) -> OutputLayout:
+    """Logits are judged along FP32's tokens. A model's own tokens may part from those at any near tie."""
+    layout = seen.layout("ignore" if seen.name == TOKENS else "values")
+    kind = layout.kind if seen.name == TOKENS else "logits"
+    return layout.model_copy(update={"kind": kind, "reason": "generated", "data_dependent": False, "token_axis": None})
+
+
+def _check_names(model: SourceModel, options: OutputOptions, metric: MetricOptions) -> None:
+    names = model.output_names
     for name in (*options.kinds, *filter(None, [metric.output])):
-        if name not in names:
+        if name not in (*names, *model.own_names):
             raise InputError(f"The settings name an output {name!r}, but the model's outputs are {', '.join(names)}.")
     if all(options.kinds.get(name) == "ignore" for name in names):
         raise InputError("Every output is set to `ignore`, so the gate would pass any model. Leave at least one.")

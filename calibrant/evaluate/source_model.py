@@ -6,11 +6,13 @@ import onnx_ir as ir
 from calibrant.arrays import Array, Feeds
 from calibrant.data.batch import Batch
 from calibrant.data.dataset import Dataset
+from calibrant.data.feed_source import FeedSource
 from calibrant.errors import InputError
 from calibrant.evaluate.last_nodes import Tail, maker_of
 from calibrant.graph.constants import tensor_of
 from calibrant.graph.edit import Editor
 from calibrant.graph.functions import inline_calls
+from calibrant.graph.parts import open_parts
 from calibrant.graph.scopes import is_op, walk
 from calibrant.records import Ref
 from calibrant.runtime.ort import open_graph, session_run
@@ -23,10 +25,13 @@ VOCABULARY_TO_WIDTH = 4
 
 
 class SourceModel:
-    def __init__(self, store: Store, source: Ref) -> None:
+    def __init__(self, store: Store, source: Ref, feed_source: FeedSource) -> None:
         model = get_graph(store, source)
         inline_calls(model)
         outputs = list(model.graph.outputs)
+        self.own_names = [output.name or "" for output in outputs]
+        if feed_source.outputs:
+            outputs = [ir.Value(name=name) for name in feed_source.outputs]
         self.output_names = [output.name or "" for output in outputs]
         self.makers = [maker_of(output) for output in outputs]
         self.vocabulary = _vocabulary(model)
@@ -34,7 +39,8 @@ class SourceModel:
         self.parts = [tuple(part.name or "" for part in tail.parts) if tail else () for tail in self._tails]
         self._measured = list(dict.fromkeys(value for tail in self._tails if tail for value in tail.values))
         _output_shapes(model, self._measured)
-        self._run = session_run(open_graph(store, model))
+        self._session = open_parts(model, lambda part: session_run(open_graph(store, part)))
+        self._run = feed_source.drive(self._session)
 
     def run(self, batch: Batch) -> list[tuple[Array, Array]]:
         """Each output, with the part numbers of its elements."""
@@ -49,6 +55,7 @@ class SourceModel:
         """Each output's row axis, and the bytes of output for one row."""
         batch = dataset.typical_batch(1)
         outputs = self._run_rows(batch.feeds, batch)[: len(self._tails)]
+        dataset.source.check(self._session, batch.feeds)
         width = batch.fed_rows
         row_bytes = max(1, sum(output.nbytes for output in outputs) // width)
         if not dataset.batched:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from calibrant.data.dataset import Dataset
+from calibrant.data.generation.loop import TOKENS
 from calibrant.evaluate.accumulator import Deviation
 from calibrant.evaluate.centring import MeanOverRows
 from calibrant.evaluate.fidelity import Comparison
@@ -12,9 +13,9 @@ from calibrant.evaluate.metrics.scorer import MetricResult
 from calibrant.evaluate.outputs import OutputLayout
 from calibrant.evaluate.reference import Reference
 from calibrant.gate.shards import replay
+from calibrant.graph.parts import open_in_runtime
 from calibrant.progress import track
 from calibrant.records import Ref
-from calibrant.runtime.protocol import open_model
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
 
@@ -33,6 +34,8 @@ class Accuracy(Document):
     changed_places: tuple[str, ...]
     """The same rows as the user finds them, such as "dev.tsv line 12"."""
     notes: tuple[str, ...]
+    same_outputs: float | None = None
+    """The share of rows from which a generative model makes all of FP32's tokens."""
 
 
 def measure_accuracy(
@@ -43,17 +46,24 @@ def measure_accuracy(
     `metric_source` is there for the step's key alone.
     """
     stored = Reference.get(store, reference)
-    run = replay(store, shards, len(stored.layouts)) if shards else open_model(store.path(emitted), runtime)
+    run = (
+        replay(store, shards, len(stored.layouts))
+        if shards
+        else stored.drive(store, open_in_runtime(store, store.path(emitted), runtime))
+    )
     comparison = Comparison(stored.layouts)
     means = {index: MeanOverRows(layout) for index, layout in enumerate(stored.layouts) if layout.kind == "values"}
     metric = stored.metric.scorer(stored.metric, stored.layouts) if stored.metric else None
     keys: list[int] = []
     rows: list[int] = []
+    same: list[bool] = []
     for expected in track(stored.batches(store), "Validating", stored.row_limit, lambda item: len(item.batch)):
         keys += expected.batch.keys.tolist()
         rows += expected.batch.rows.tolist()
         outputs = run(expected.batch.feeds)
         comparison.add(expected, outputs)
+        if stored.layouts[-1].name == TOKENS:
+            same.append(np.array_equal(expected.outputs[-1], outputs[-1]))
         for index, mean in means.items():
             mean.add(expected.outputs[index], expected.batch)
         if comparison.is_misshapen:
@@ -74,4 +84,5 @@ def measure_accuracy(
         changed_rows=tuple(worst.values()),
         changed_places=tuple(dict.fromkeys(map(Dataset(store, stored.rows).place, worst))),
         notes=stored.notes,
+        same_outputs=sum(same) / len(same) if same else None,
     ).put(store)

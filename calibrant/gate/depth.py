@@ -49,15 +49,18 @@ class Twin:
 
 def measure_depth(store: Store, *, graph: Ref, emitted: Ref, plan: Ref, fit: Ref, rows: Ref) -> Ref:
     """Compares the float graph with the INT8 one at each layer's output, on a few rows."""
-    batch, encodings = Dataset(store, rows).typical_batch(ROWS), get_encodings(store, Fit.get(store, fit).scales)
+    dataset = Dataset(store, rows)
+    batch, encodings = dataset.typical_batch(ROWS), get_encodings(store, Fit.get(store, fit).scales)
     twins = dict(_twins(get_graph(store, emitted), Plan.get(store, plan), encodings))
     figures = {}
     if twins:
-        expected = Probe(store, graph, values=[layer.output for layer in twins], shapes=()).run(batch.feeds)[0]
-        actual = Probe(store, emitted, values=[twin.value for twin in twins.values()], shapes=()).run(batch.feeds)[0]
+        source = dataset.source
+        expected = Probe(store, graph, values=[layer.output for layer in twins], source=source).run(batch.feeds)
+        feeds = source.follow(batch.feeds, expected.outputs)
+        actual = Probe(store, emitted, values=[twin.value for twin in twins.values()], source=source).run(feeds)
         for layer, twin in twins.items():
-            restored = (twin.restore(values, layer) for values in actual[twin.value])
-            if (noise := _noise(expected[layer.output], restored, batch)) is not None:
+            restored = (twin.restore(values, layer) for values in actual.values[twin.value])
+            if (noise := _noise(expected.values[layer.output], restored, batch)) is not None:
                 figures[layer.name] = round(decibels(noise), 2)
     return Depth(rows=len(batch), sqnr_db=figures).put(store)
 

@@ -9,10 +9,11 @@ from calibrant.config.gate import GateOptions
 from calibrant.evaluate.fidelity import Comparison, fidelity_of
 from calibrant.evaluate.metrics.scorer import MetricChoice, MetricResult
 from calibrant.evaluate.reference import Reference
+from calibrant.graph.parts import open_in_runtime
 from calibrant.graph.signature import fits, signature_of
 from calibrant.progress import track
 from calibrant.records import Record, Ref
-from calibrant.runtime.protocol import open_model
+from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
 
 
@@ -30,16 +31,19 @@ def compare_models(
     """None when the champion cannot be judged on these rows: its inputs or outputs are other ones."""
     stored = Reference.get(store, reference)
     signature = signature_of(ir.load(champion.resolve()))
-    if [port.name for port in signature.outputs] != [layout.name for layout in stored.layouts]:
+    source = signature_of(get_graph(store, stored.source))
+    if [port.name for port in signature.outputs] != [port.name for port in source.outputs]:
         return None
 
     def accepts(feeds: Feeds) -> bool:
+        if signature.inputs == source.inputs:
+            return True
         return set(feeds) == {port.name for port in signature.inputs} and all(
             port.dtype == feeds[port.name].dtype.name and fits(feeds[port.name].shape, port.shape)
             for port in signature.inputs
         )
 
-    runs = [open_model(path, runtime) for path in (champion, challenger)]
+    runs = [stored.drive(store, open_in_runtime(store, path, runtime)) for path in (champion, challenger)]
     comparisons = [Comparison(stored.layouts) for _ in runs]
     choice = comparable_metric(stored)
     metric = choice.scorer(choice, stored.layouts) if choice else None

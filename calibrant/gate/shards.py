@@ -1,27 +1,28 @@
 """The gate's rows in shards: workers run the INT8 model, and `measure_accuracy` reads their outputs in order."""
 
 from collections.abc import Sequence
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 
 from calibrant.arrays import Array, Feeds
-from calibrant.data.dataset import Dataset
 from calibrant.evaluate.reference import Reference
+from calibrant.graph.parts import open_in_runtime
 from calibrant.records import Ref
-from calibrant.runtime.protocol import Session, open_model
+from calibrant.runtime.protocol import Session
 from calibrant.store.objects import Store
 
 
 def run_shard(store: Store, *, emitted: Ref, reference: Ref, runtime: str, shard: tuple[int, int]) -> Ref:
     """Stores the model's outputs on every n-th batch of the reference. `shard` is (which, of how many)."""
-    stored, run = Reference.get(store, reference), open_model(store.path(emitted), runtime)
+    stored = Reference.get(store, reference)
+    run = stored.drive(store, open_in_runtime(store, store.path(emitted), runtime))
 
     def write(path: Path) -> None:
         with path.open("wb") as file:
-            for batch in Dataset(store, stored.rows).batches(stored.batch_size, limit=stored.row_limit, shard=shard):
-                for output in run(batch.feeds):
+            for expected in islice(stored.batches(store), shard[0], None, shard[1]):
+                for output in run(expected.batch.feeds):
                     np.save(file, output, allow_pickle=False)
 
     return store.put_file(write, ".bin")

@@ -1,9 +1,11 @@
 """The INT8 model's speed against the FP32 model's, as a user's sessions would run them."""
 
+from pydantic import Field
+
 from calibrant.config.gate import TimingOptions
 from calibrant.data.dataset import Dataset
+from calibrant.graph.parts import open_in_runtime
 from calibrant.records import Ref
-from calibrant.runtime.protocol import open_model
 from calibrant.runtime.timing import Speed, compare_speed
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
@@ -13,6 +15,11 @@ LONGER = 3
 
 class Timing(Document):
     speed: Speed
+    """Of a generative model, the phase that gains less."""
+    phases: dict[str, Speed] = Field(default_factory=dict)
+    """Of a generative model: reading a `prompt`, and making a `token`."""
+    tokens: dict[str, int] = Field(default_factory=dict)
+    """How many each phase reads or makes."""
     min_speedup: float
     runtime: str
     machine: str
@@ -37,18 +44,25 @@ def measure_speed(
     machine: str,
 ) -> Ref:
     """Times both models on a typical batch. `min_speedup` is 0 where speed is only reported."""
-    feeds = Dataset(store, rows).typical_batch(options.batch_size).feeds
-    base, other = (open_model(store.path(ref), runtime, options.threads, spin=True) for ref in (source, emitted))
-    speed = compare_speed(base, other, feeds, options.seconds)
-    if not speed.settles(min_speedup):
-        speed = compare_speed(base, other, feeds, LONGER * options.seconds)
+    base, other = (
+        open_in_runtime(store, store.path(ref), runtime, options.threads, spin=True) for ref in (source, emitted)
+    )
+    workloads, speeds = Dataset(store, rows).workloads(base, options.batch_size), {}
+    for workload in workloads:
+        speed = compare_speed(base, other, workload.runs, options.seconds)
+        if not speed.settles(min_speedup):
+            speed = compare_speed(base, other, workload.runs, LONGER * options.seconds)
+        speeds[workload.name] = speed
+    runs = [feeds for workload in reversed(workloads) for feeds in workload.runs]
     return Timing(
-        speed=speed,
+        speed=min(speeds.values(), key=lambda each: (each.reaches(min_speedup), each.speedup)),
+        phases=speeds if len(speeds) > 1 else {},
+        tokens={workload.name: workload.tokens for workload in workloads if workload.tokens},
         min_speedup=min_speedup,
         runtime=runtime,
         machine=machine,
         threads=options.threads,
-        shapes={name: feed.shape for name, feed in feeds.items()},
+        shapes={name: feed.shape for feeds in runs for name, feed in feeds.items()},
     ).put(store)
 
 

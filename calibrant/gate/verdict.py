@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from calibrant.config.gate import GateOptions
+from calibrant.data.generation.loop import STEP_LOGITS
 from calibrant.evaluate.accumulator import decibels
 from calibrant.evaluate.error_budget import fidelity_checks
 from calibrant.evaluate.metrics.scorer import MetricResult
@@ -16,11 +17,13 @@ from calibrant.gate.speed import Timing
 from calibrant.modelio.export import model_bytes
 from calibrant.records import Ref
 from calibrant.results import Check
+from calibrant.runtime.timing import Speed
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
 
 LARGEST_METRIC = 1e30
 ROUGH_NOISE = 0.5
+PHASES = {"prompt": "reading a prompt: ", "token": "generating a token: "}
 
 
 class Verdict(Document):
@@ -59,9 +62,11 @@ def judge(
     measured, timed, covered = Accuracy.get(store, accuracy), Timing.get(store, timing), Coverage.get(store, coverage)
     checks = [check for deviation in measured.deviations for check, _ in fidelity_checks(deviation, options)]
     checks += [_centred_check(name, noise, options) for name, noise in measured.centred_noise.items()]
+    if measured.same_outputs is not None:
+        checks.append(_generation_check(measured))
     if measured.metric:
         checks.append(_metric_check(measured.metric, options))
-    checks += [_share_check(covered, options), _speed_check(timed)]
+    checks += [_share_check(covered, options), *_speed_checks(timed)]
     failed = {check.name for check in checks if check.is_failure}
     at_fault = layers_at_fault(covered, Depth.get(store, depth)) if failed & INACCURATE else ()
     sizes = model_bytes(store, source), model_bytes(store, emitted)
@@ -92,6 +97,12 @@ def _centred_check(output: str, noise: float, options: GateOptions) -> Check:
     return Check(name="centred_sqnr", passed=passed, gated=False, message=message)
 
 
+def _generation_check(accuracy: Accuracy) -> Check:
+    tokens = next(each.agreement for each in accuracy.deviations if each.output == STEP_LOGITS)
+    message = f"{tokens:.1%} of generated tokens and {accuracy.same_outputs:.0%} of whole outputs agree with FP32's"
+    return Check(name="generation", passed=True, gated=False, message=message)
+
+
 def _metric_check(metric: MetricResult, options: GateOptions) -> Check:
     allowed = options.max_metric_loss
     passed = not metric.loses_more_than(allowed)
@@ -112,17 +123,22 @@ def _share_check(coverage: Coverage, options: GateOptions) -> Check:
     return Check(name="int8_share", passed=coverage.int8_weight_share >= options.min_int8_share, message=message)
 
 
-def _speed_check(timing: Timing) -> Check:
-    speed, gated = timing.speed, timing.min_speedup > 0
+def _speed_checks(timing: Timing) -> Iterator[Check]:
+    for phase, speed in timing.phases.items() or [("", timing.speed)]:
+        yield _speed_check(timing, speed, PHASES.get(phase, ""))
+
+
+def _speed_check(timing: Timing, speed: Speed, title: str) -> Check:
+    gated = timing.min_speedup > 0
     doubt = f"give or take {speed.noise:.0%}"
     if speed.noise > ROUGH_NOISE:
         doubt = "roughly, as " + ("the machine was busy" if 2 * speed.scatter > speed.noise else "a run is so short")
     message = (
-        f"{speed.speedup:.2f}x the speed of FP32, {doubt}: "
+        f"{title}{speed.speedup:.2f}x the speed of FP32, {doubt}: "
         f"{speed.other_ms:.3g} ms against {speed.base_ms:.3g} ms "
         f"({f'at least {timing.min_speedup:g}x' if gated else 'not gated'})"
     )
-    return Check(name="speed", passed=timing.passed, gated=gated, message=message)
+    return Check(name="speed", passed=speed.reaches(timing.min_speedup), gated=gated, message=message)
 
 
 def _accuracy_figures(accuracy: Accuracy) -> Iterator[tuple[str, float]]:
@@ -140,12 +156,19 @@ def _accuracy_figures(accuracy: Accuracy) -> Iterator[tuple[str, float]]:
         yield "top1_agreement", min(deviation.agreement for deviation in scores)
     if exact := [deviation for deviation in compared if deviation.kind == "exact"]:
         yield "exact_agreement", min(deviation.agreement for deviation in exact)
+    if accuracy.same_outputs is not None:
+        yield "output_agreement", accuracy.same_outputs
+        yield from (("token_agreement", each.agreement) for each in compared if each.output == STEP_LOGITS)
     if metric := accuracy.metric:
         yield from {"metric_fp32": metric.base, "metric_int8": metric.other, "metric_loss": metric.loss}.items()
         yield from {"metric_loss_low": metric.loss_low, "metric_loss_high": metric.loss_high}.items()
 
 
 def _cost_figures(timing: Timing, coverage: Coverage, before: int, after: int) -> Iterator[tuple[str, float]]:
+    for phase, speed in timing.phases.items():
+        yield f"{phase}_speedup", speed.speedup
+        if tokens := timing.tokens.get(phase):
+            yield f"{phase}_rate", 1e3 * tokens / speed.other_ms
     yield from {
         "speedup": timing.speed.speedup,
         "speed_noise": timing.speed.noise,

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 
 from calibrant.arrays import Array
 from calibrant.data.dataset import Dataset
+from calibrant.data.feed_source import FeedSource
 from calibrant.errors import CalibrantError
 from calibrant.graph.node_runner import open_plainly
+from calibrant.graph.parts import open_stored
 from calibrant.records import Ref
 from calibrant.store.objects import Store
 
@@ -23,8 +26,9 @@ MOST_DISAGREEMENT = 0.01
 
 def check_passes(store: Store, *, source: Ref, passes: list[tuple[str, Ref]], rows: Ref) -> Ref:
     """Gives the last pass's graph once it is known to compute what the source does."""
-    batch = Dataset(store, rows).typical_batch(ROWS)
-    guilty = guilty_pass(store, source, passes, batch.feeds, batch.mask)
+    dataset = Dataset(store, rows)
+    batch = dataset.typical_batch(ROWS)
+    guilty = guilty_pass(store, source, passes, batch.feeds, batch.mask, dataset.source)
     if guilty:
         raise CalibrantError(
             f"The pass {guilty!r} changed the model's outputs; its graph is {dict(passes)[guilty]}. "
@@ -39,6 +43,7 @@ def guilty_pass(
     steps: Sequence[tuple[str, Ref]],
     feeds: dict[str, Array],
     mask: NDArray[np.bool_] | None = None,
+    feed_source: FeedSource | None = None,
 ) -> str | None:
     """None if the last graph computes what the source does. Otherwise the first pass whose graph does not."""
     graphs = [source, *(graph for _, graph in steps)]
@@ -47,9 +52,16 @@ def guilty_pass(
     active = {name for (name, graph), before in zip(steps, graphs, strict=False) if graph != before}
     most_noise = MOST_NOISE_OF_FP16 if "widen-fp16" in active else MOST_NOISE
 
+    fed = feed_source or FeedSource()
+    probes = fed.probes(feeds)
+
     def outputs(graph: Ref, runs: int = 1) -> list[Any]:
-        session = open_plainly(store.path(graph))
-        results = [session.run(None, feeds) for _ in range(runs)][-1]
+        session = fed.drive(open_stored(store, store.path(graph), lambda path: partial(open_plainly(path).run, None)))
+        answers = [[session(each) for each in probes] for _ in range(runs)][-1]
+        # Later graphs take the way that the first took.
+        if graph == source:
+            probes[:] = map(fed.follow, probes, answers)
+        results = [output for answer in answers for output in answer]
         if mask is None or "skip-padded-outputs" not in active:
             return list(results)
         return [each[mask] if getattr(each, "shape", ())[:2] == mask.shape else each for each in results]

@@ -35,16 +35,17 @@ class Speed(Record):
         return is_clear and self.reaches(speedup)
 
 
-def compare_speed(base: Session, other: Session, feeds: Feeds, seconds: float) -> Speed:
+def compare_speed(base: Session, other: Session, runs: Sequence[Feeds], seconds: float) -> Speed:
     """Times the models in alternating bursts, so that a change in the machine's load hits both alike."""
     bursts: tuple[list[float], list[float]] = ([], [])
-    base(feeds)
-    other(feeds)
+    for feeds in runs:
+        base(feeds)
+        other(feeds)
     deadline = time.perf_counter() + seconds
     while len(bursts[0]) < MIN_BURSTS or time.perf_counter() < deadline:
         for run, times in zip((base, other), bursts, strict=True):
             _wait_for_idle_threads()
-            times.append(_best_time(run, feeds, min(BURST_SECONDS, seconds / (2 * MIN_BURSTS))))
+            times.append(_best_time(run, runs, min(BURST_SECONDS, seconds / (2 * MIN_BURSTS))))
     return summarize_bursts(*bursts)
 
 
@@ -65,12 +66,13 @@ def _lead_of_best(times: Sequence[float]) -> float:
     return ranked[max(1, len(ranked) // 4)] / ranked[0] - 1
 
 
-def _best_time(run: Session, feeds: Feeds, seconds: float) -> float:
+def _best_time(run: Session, runs: Sequence[Feeds], seconds: float) -> float:
     best, now = math.inf, time.perf_counter()
     deadline = now + seconds
     while now < deadline:
         start = now
-        run(feeds)
+        for feeds in runs:
+            run(feeds)
         now = time.perf_counter()
         best = min(best, now - start)
     return best

@@ -2,8 +2,10 @@
 
 import math
 from collections import defaultdict
+from functools import cache, partial
 
 from calibrant.data.dataset import Dataset
+from calibrant.graph.parts import open_in_runtime
 from calibrant.quant.calibrate.statistics import Statistics, get_ranges
 from calibrant.quant.emit.step import quantized_graph
 from calibrant.quant.plan.region import Region, integer_region
@@ -12,6 +14,7 @@ from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.plan import Plan
 from calibrant.quant.spec.precision import STATIC, WEIGHTS, Precisions
 from calibrant.records import Ref
+from calibrant.runtime.protocol import Session
 from calibrant.search.ladder import top_precisions
 from calibrant.search.profiling import profile_layers
 from calibrant.store.documents import Document
@@ -60,7 +63,7 @@ def measure_costs(
     fit: Ref,
     rows: Ref,
     target: Target,
-    batch_size: int,
+    batch_size: int | None,
     threads: int,
     machine: str,
 ) -> Ref:
@@ -70,7 +73,8 @@ def measure_costs(
     kernels = [layer for layer in planned.layers if static[layer.name] == STATIC]
     if not target.style.names_kernels or not kernels:
         return counted_costs(planned, seen).put(store)
-    feeds = Dataset(store, rows).typical_batch(batch_size).feeds
+    workloads = Dataset(store, rows).workloads(lazily(store, graph), batch_size)
+    feeds = [each for workload in workloads for each in workload.runs]
     slow, fast = (
         profile_layers(store, quantized_graph(store, graph, planned, fitted, precisions, target), feeds, threads)
         for precisions in (top_precisions(planned, fitted, WEIGHTS), static)
@@ -106,6 +110,12 @@ def measure_costs(
         dynamic={index: _coarse(seconds) for index, seconds in dynamic.items()},
         rest=_coarse(max(rest, 1e-6)),
     ).put(store)
+
+
+def lazily(store: Store, graph: Ref) -> Session:
+    """Only a generative model is run to make the feeds that are timed."""
+    opened = cache(partial(open_in_runtime, store, store.path(graph), "onnxruntime"))
+    return lambda feeds: opened()(feeds)
 
 
 def _passes(plan: Plan, index: int, encoding: Encoding) -> float:

@@ -4,16 +4,21 @@ import json
 import re
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import onnx_ir as ir
 
 from calibrant.arrays import Feeds
+from calibrant.graph.parts import is_joined, open_parts
 from calibrant.graph.scopes import is_op, sole_reader, walk
 from calibrant.quant.spec.tags import LAYER
 from calibrant.runtime.ort import open_graph, session_options
+from calibrant.runtime.protocol import Session
 from calibrant.store.objects import Store
 
 FEWEST_RUNS, MOST_RUNS, SECONDS = 2, 20, 0.5
@@ -30,18 +35,26 @@ class Times:
     quantizing: float
 
 
-def profile_layers(store: Store, model: ir.Model, feeds: Feeds, threads: int) -> Times:
+def profile_layers(store: Store, model: ir.Model, feeds: Sequence[Feeds], threads: int) -> Times:
     """Changes the model's names."""
     layers = _label(model)
     with TemporaryDirectory(dir=store.scratch) as folder:
-        options = session_options(threads)
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        session, runs = open_graph(store, model, options), 0
+        sessions: list[Any] = []
+
+        def open_one(part: ir.Model) -> Session:
+            options = session_options(threads)
+            options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, f"profile{len(sessions)}"))
+            sessions.append(open_graph(store, part, options))
+            return partial(sessions[-1].run, None)
+
+        run, runs = open_parts(model, open_one), 0
         deadline = time.perf_counter() + SECONDS
         while runs < FEWEST_RUNS or (runs < MOST_RUNS and time.perf_counter() < deadline):
-            session.run(None, feeds)
+            for each in feeds:
+                run(each)
             runs += 1
-        events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
+        profiles = (json.loads(Path(session.end_profiling()).read_bytes(), strict=False) for session in sessions)
+        events = [event for profile in profiles for event in profile]
     # A node in a loop has many events in a run: its best time stands for each.
     best: dict[tuple[str, str], float] = {}
     visits = Counter[tuple[str, str]]()
@@ -63,15 +76,19 @@ def _label(model: ir.Model) -> list[str]:
     """Puts each layer's number into the names that fused kernels are named after. The profiler escapes no others."""
     numbers: dict[str, int] = {}
     nodes = list(walk(model.graph))
+    # Parts are told apart by the names of their outputs.
+    kept = set(model.graph.outputs if is_joined(model) else ())
     for place, node in enumerate(nodes):
         node.name = f"node {place}"
         for slot, output in enumerate(node.outputs):
-            output.name = output.name and f"output {slot} of {node.name}"
+            if output not in kept:
+                output.name = output.name and f"output {slot} of {node.name}"
     for node in nodes:
         if LAYER in node.metadata_props:
             label = f"<layer {numbers.setdefault(node.metadata_props[LAYER], len(numbers))}>"
             node.name = f"{label}{node.name}"
             reader = sole_reader(node.outputs[0])
             for each in (node, *([reader] if reader and is_op(reader, *FUSED_ACTIVATIONS) else [])):
-                each.outputs[0].name = f"{label}{each.outputs[0].name}"
+                if each.outputs[0] not in kept:
+                    each.outputs[0].name = f"{label}{each.outputs[0].name}"
     return list(numbers)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from calibrant.arrays import Array
 from calibrant.graph.constants import constant_of
 from calibrant.graph.edit import Editor
+from calibrant.graph.parts import open_parts
 from calibrant.graph.scopes import values_by_name, walk
 from calibrant.quant.emit.conversions import denormalize, normalize
 from calibrant.quant.emit.layers import set_bias
@@ -54,9 +55,12 @@ class SwitchedGraph:
                 reader.replace_input_with(0, switched)
         for name in self._users:
             self._lift(values[name])
+        self._run = open_parts(model, self._open)
+
+    def _open(self, part: ir.Model) -> Session:
         options = session_options(THREADS_EACH)
         options.enable_mem_pattern = False
-        self._run = session_run(open_graph(store, model, options))
+        return session_run(open_graph(self._store, part, options))
 
     def rounding(self, variables: Collection[int], weights: Collection[Rounded]) -> Session:
         """The model with these variables and weights rounded, and its biases corrected for that."""

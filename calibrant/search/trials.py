@@ -8,11 +8,12 @@ from calibrant.data.dataset import Dataset
 from calibrant.evaluate.accumulator import RATIO_LIMIT, decibels
 from calibrant.evaluate.fidelity import measure_fidelity
 from calibrant.evaluate.reference import Reference
+from calibrant.graph.parts import open_in_runtime
 from calibrant.progress import announce
 from calibrant.quant.spec.choice import Trial
 from calibrant.quant.spec.precision import Precision, Precisions
 from calibrant.records import Ref
-from calibrant.runtime.protocol import Session, open_model
+from calibrant.runtime.protocol import Session
 from calibrant.runtime.timing import compare_speed
 from calibrant.store.objects import Store
 from calibrant.targets.table import Target
@@ -64,10 +65,10 @@ class Trials:
 
     def outruns(self, precisions: Precisions, other: Precisions, lead: float = 0) -> bool:
         """Whether the first plan is faster beyond doubt, by more than that share."""
-        timing = self._gate.timing
-        feeds = Dataset(self._store, self._stored.rows).typical_batch(timing.batch_size).feeds
-        speed = compare_speed(self._open(other, spin=True), self._open(precisions, spin=True), feeds, RACE_SECONDS)
-        return speed.speedup > 1 + lead + min(speed.noise, 0.1)
+        base, rival = self._open(other, spin=True), self._open(precisions, spin=True)
+        workloads = Dataset(self._store, self._stored.rows).workloads(base, self._gate.timing.batch_size)
+        speeds = (compare_speed(base, rival, workload.runs, RACE_SECONDS) for workload in workloads)
+        return all(speed.speedup > 1 + lead + min(speed.noise, 0.1) for speed in speeds)
 
     def record(self, chosen: Precisions, speedup_of: Callable[[Precisions], float | None]) -> tuple[Trial, ...]:
         plans = (dict(zip(chosen, key, strict=True)) for key in self._made)
@@ -78,4 +79,6 @@ class Trials:
 
     def _open(self, precisions: Precisions, *, spin: bool = False) -> Session:
         threads = self._gate.timing.threads if spin else 0
-        return open_model(self._store.path(self._emit(precisions)), self._target.runtime, threads, spin=spin)
+        return open_in_runtime(
+            self._store, self._store.path(self._emit(precisions)), self._target.runtime, threads, spin=spin
+        )

@@ -30,6 +30,6 @@ def test_a_narrow_win_on_a_busy_machine_is_measured_again(other, settled):
 
 def test_the_models_take_turns():
     calls = []
-    compare_speed(lambda _: calls.append("a"), lambda _: calls.append("b"), {}, 0.001)
+    compare_speed(lambda _: calls.append("a"), lambda _: calls.append("b"), [{}], 0.001)
     turns = [name for name, before in zip(calls, [None, *calls], strict=False) if name != before]
     assert turns == ["a", "b"] * 4

@@ -39,6 +39,10 @@ class Companions:
     def model_settings(self) -> Path | None:
         return self._find("config.json", None)
 
+    @cached_property
+    def generation_settings(self) -> dict[str, Any]:
+        return read_settings(self.model_settings) | read_settings(self._find("generation_config.json", None))
+
     def files_for(self, table: Table) -> list[Path | None]:
         """All that reading this table may consult."""
         files = [self.tokenizer, self.tokenizer_settings] if table.texts or may_hide_padding(table) else []

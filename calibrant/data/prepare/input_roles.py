@@ -1,6 +1,7 @@
 """What a model's signature says about feeding it: which inputs are tokens, masks and caches, and its batch axis."""
 
 from calibrant.data.formats.table import plain_name, quoted
+from calibrant.data.generation.ports import empty_cache
 from calibrant.errors import InputError
 from calibrant.graph.signature import Port, Signature
 
@@ -13,15 +14,14 @@ CACHE_SWITCH = "use_cache_branch"
 
 class InputRoles:
     def __init__(self, signature: Signature, batched: bool | None = None) -> None:
+        signature = signature.leading
         self.inputs = {port.name: port for port in signature.inputs}
         self.outputs = signature.outputs
         _check_inputs(signature)
         self.mask, self.token_types, self.positions = map(self._token_input, (MASKS, TOKEN_TYPES, POSITIONS))
         self.token_ids = self._token_input(TOKEN_IDS) or self._only_other_integers()
         self.cache_switch = CACHE_SWITCH if self.token_ids and CACHE_SWITCH in self.inputs else None
-        self.caches = {
-            port.name: shape for port in signature.inputs if self.token_ids and (shape := _empty_cache(port))
-        }
+        self.caches = {port.name: shape for port in signature.inputs if self.token_ids and (shape := empty_cache(port))}
         helpers = (self.mask, self.token_types, self.positions, self.cache_switch, *self.caches)
         self.derivable = {name for name in helpers if name and self.token_ids}
 
@@ -91,12 +91,3 @@ def _has_batch_axis(inputs: list[Port], outputs: tuple[Port, ...]) -> bool:
 
 def _is_time_major(port: Port) -> bool:
     return any(isinstance(axis, str) and "batch" in axis.casefold() for axis in (port.shape or ())[1:])
-
-
-def _empty_cache(port: Port) -> tuple[int, ...] | None:
-    """The shape of a key-value cache with no past, for one row: of its free axes, the last counts tokens."""
-    shape = port.shape or ()
-    free = [at for at, axis in enumerate(shape) if not isinstance(axis, int)]
-    if not plain_name(port.name).startswith("past") or len(shape) < 3 or len(free) not in (1, 2) or free == [0]:
-        return None
-    return tuple(axis if isinstance(axis, int) else int(at != free[-1]) for at, axis in enumerate(shape))

@@ -32,11 +32,12 @@ class Observation:
 
 
 class Observer:
-    def __init__(self, plan: Plan, probe: Probe, positions_per_row: float) -> None:
+    def __init__(self, plan: Plan, probe: Probe, positions_per_row: float, *, generates: bool = False) -> None:
+        self._generates = generates
         self._plan, self._probe, self._positions = plan, probe, positions_per_row
 
     def observe(self, batch: Batch) -> Observation:
-        values, shapes = self._probe.run(batch.feeds)
+        values, shapes, _ = self._probe.run(batch.feeds)
         filled = {name: [array for array in arrays if array.size] for name, arrays in values.items()}
         ranges = [Range.empty(variable.channels) for variable in self._plan.variables]
         picked: dict[int | str, list[Picked]] = {
@@ -53,6 +54,9 @@ class Observer:
 
     def _scan(self, variable: Variable, arrays: list[Floats], batch: Batch, seen: Range) -> Iterator[Picked]:
         """Widens `seen` to the variable's finite values, and picks some positions."""
+        if self._generates and variable.axis == -1 and len(arrays) > 1:
+            # A prompt and the steps after it are one run of tokens.
+            arrays = [np.concatenate([array.reshape(-1, variable.channels) for array in arrays])[None]]
         share = SINGLE_VALUES_PER_POSITION if variable.channels == 1 else CONV_SHARE if variable.axis == 1 else 1
         visits, quota = self._spread(len(arrays), share)
         folds = fold_of(batch.keys)

@@ -4,25 +4,44 @@ A value in a body is appended to a sequence that is threaded out through each If
 that is not taken gives nothing, and a loop gives one array for each iteration, whatever their shapes.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from calibrant.arrays import Array
+from calibrant.arrays import Array, Feeds
+from calibrant.data.feed_source import FeedSource
 from calibrant.graph.edit import Editor
+from calibrant.graph.parts import open_parts
 from calibrant.graph.scopes import bodies, values_by_name, walk
 from calibrant.quant.calibrate.scans import scans_to_loops
 from calibrant.records import Ref
 from calibrant.runtime.ort import open_graph, session_options
+from calibrant.runtime.protocol import Session
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
 
 Seen = dict[str, list[Array]]
 
 
+class Probed(NamedTuple):
+    values: Seen
+    shapes: Seen
+    """Each has one array for each time that it was computed."""
+    outputs: list[Array]
+    """What a source that makes feeds gave."""
+
+
 class Probe:
     def __init__(
-        self, store: Store, graph: Ref, *, values: Iterable[str], shapes: Iterable[str], threads: int = 0
+        self,
+        store: Store,
+        graph: Ref,
+        *,
+        values: Iterable[str],
+        shapes: Iterable[str] = (),
+        source: FeedSource | None = None,
+        threads: int = 0,
     ) -> None:
         model = get_graph(store, graph)
         self._editor = Editor(model)
@@ -31,20 +50,41 @@ class Probe:
         self._named = values_by_name(model)
         self._values = {name: self._expose(self._named[name], ir.DataType.FLOAT) for name in dict.fromkeys(values)}
         self._shapes = {name: self._expose(self._shape_of(name), ir.DataType.INT64) for name in dict.fromkeys(shapes)}
-        options = session_options(threads)
-        # Packing would hold a second copy of each weight, and memory patterns one plan for each batch shape.
-        options.add_session_config_entry("session.disable_prepacking", "1")
-        options.enable_mem_pattern = False
-        self._session = open_graph(store, model, options)
+        self._source = source or FeedSource()
+        self._names = [output.name for output in model.graph.outputs]
+        # The model's own outputs may be large, and only a source that makes feeds of them needs them.
+        wanted = set(self._names) if self._source.outputs else {*self._values.values(), *self._shapes.values()}
 
-    def run(self, feeds: Mapping[str, Array]) -> tuple[Seen, Seen]:
-        """The values and the shapes, each as a list with one array for each time that it was computed."""
-        names = [*self._values.values(), *self._shapes.values()]
-        # Asked for nothing, the runtime would give every output.
-        results = dict(zip(names, self._session.run(names, feeds) if names else [], strict=True))
-        lists = {name: seen if isinstance(seen, list) else [seen] for name, seen in results.items()}
+        def open_one(part: ir.Model) -> Session:
+            options = session_options(threads)
+            # Packing would hold a second copy of each weight, and memory patterns one plan for each batch shape.
+            options.add_session_config_entry("session.disable_prepacking", "1")
+            options.enable_mem_pattern = False
+            session, outputs = open_graph(store, part, options), [output.name for output in part.graph.outputs]
+            names = [name for name in outputs if name in wanted]
+
+            def run(feeds: Feeds) -> list[Any]:
+                # Asked for nothing, the runtime would give every output.
+                results = dict(zip(names, session.run(names, feeds) if names else [], strict=True))
+                return [results.get(name) for name in outputs]
+
+            return run
+
+        self._session = open_parts(model, open_one)
+
+    def run(self, feeds: Feeds) -> Probed:
+        lists: Seen = {port: [] for each in (self._values, self._shapes) for port in each.values()}
+
+        def watched(fed: Feeds) -> list[Array]:
+            results: list[Any] = self._session(fed)
+            for name, seen in zip(self._names, results, strict=True):
+                if name in lists and seen is not None:
+                    lists[name] += seen if isinstance(seen, list) else [seen]
+            return results
+
+        outputs = self._source.drive(watched)(feeds)
         values, shapes = ({name: lists[port] for name, port in each.items()} for each in (self._values, self._shapes))
-        return values, shapes
+        return Probed(values, shapes, outputs)
 
     def _shape_of(self, name: str) -> ir.Value:
         return self._append(self._named[name].graph, "Shape", [self._named[name]])

@@ -24,9 +24,17 @@ def collect_statistics(
 ) -> Ref:
     planned, dataset = Plan.get(store, plan), Dataset(store, rows)
     names = [variable.value for variable in planned.variables]
-    probe = Probe(store, graph, values=names, shapes=counted_values(planned), threads=THREADS_EACH)
-    observer = Observer(planned, probe, options.sampled_positions / len(dataset))
-    fitting = options.memory_limit_mb * 2**20 // (WORKERS * _row_bytes(store, graph, probe, dataset))
+    probe = Probe(
+        store, graph, values=names, shapes=counted_values(planned), source=dataset.source, threads=THREADS_EACH
+    )
+    observer = Observer(
+        planned, probe, options.sampled_positions / len(dataset), generates=bool(dataset.source.outputs)
+    )
+    fitting = (
+        options.memory_limit_mb * 2**20 // (WORKERS * _row_bytes(store, graph, probe, dataset))
+        if dataset.batched
+        else 1
+    )
     batches = dataset.batches(max(1, min(options.batch_size, fitting)), shard=shard)
     count, multiplies = 0, Counter[str]()
     ranges = [Range.empty(variable.channels) for variable in planned.variables]
