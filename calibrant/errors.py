@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from calibrant.results import Result
 
 DISK_FULL = "The disk is full. Free some space (`calibrant gc` helps) and run again: finished steps are kept."
+_STRING = r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+# What a user's code said, or a quotation, unless the word before it shows that it is no cell.
+_QUOTED = re.compile(rf"(?P<name>(?:column|input|takes|--set) {_STRING})|{_STRING}|(?<=failed with ).*", re.DOTALL)
 
 
 class CalibrantError(Exception):
@@ -25,6 +28,10 @@ class InputError(CalibrantError):
     """The model, the data or the settings cannot be used."""
 
     exit_code = 2
+
+
+class DataError(InputError):
+    """The data cannot be used. What the message quotes of it is for the user's terminal, and for no server."""
 
 
 class GateError(CalibrantError):
@@ -43,8 +50,10 @@ def redact(text: str) -> str:
     return re.sub(r"(://[^\s?]{1,2000})\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
 
 
-def explain(error: BaseException) -> str:
+def explain(error: BaseException, *, quoting_data: bool = False) -> str:
     """The one message that a user sees for a failure."""
+    if isinstance(error, DataError) and not quoting_data:
+        return printable(redact(_QUOTED.sub(lambda found: found["name"] or "...", str(error))))
     if isinstance(error, CalibrantError):
         return printable(redact(str(error)))
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -54,11 +63,12 @@ def explain(error: BaseException) -> str:
 
 @contextmanager
 def hiding_credentials() -> Iterator[None]:
-    """Prefect logs an exception with all its causes. One that quotes a credential is replaced by its message."""
+    """Prefect logs an exception with all its causes. One that quotes a credential or data becomes its message."""
     try:
         yield
     except Exception as error:
-        if redact(text := "".join(traceback.format_exception(error))) == text:
+        text = "".join(traceback.format_exception(error))
+        if redact(text) == text and not isinstance(error, DataError):
             raise
         plain = (type(error) if isinstance(error, CalibrantError) else CalibrantError)(explain(error))
         plain.result = error.result if isinstance(error, CalibrantError) else None

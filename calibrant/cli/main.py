@@ -52,8 +52,9 @@ def main(arguments: list[str] | None = None) -> int:
 def _fail(error: Exception, *, as_json: bool) -> int:
     if os.environ.get("CALIBRANT_DEBUG"):
         print(redact("".join(traceback.format_exception(error))), file=sys.stderr)
-    print(f"Error: {explain(error)}", file=sys.stderr)
+    message = explain(error, quoting_data=True)
+    print(f"Error: {message}", file=sys.stderr)
     if as_json:
         result = error.result if isinstance(error, CalibrantError) else None
-        print(result.to_json() if result else json.dumps({"status": "error", "error": explain(error)}))
+        print(result.to_json() if result else json.dumps({"status": "error", "error": message}))
     return exit_code_of(error)

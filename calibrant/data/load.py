@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,7 +20,7 @@ from calibrant.data.prepare.samples import SampleReader
 from calibrant.data.stored import StoredRows, put_index
 from calibrant.data.user_code import load_function, names_function
 from calibrant.data.write import RowWriter
-from calibrant.errors import InputError
+from calibrant.errors import DataError, InputError
 from calibrant.graph.signature import Signature
 from calibrant.records import Ref
 from calibrant.store.objects import Store, file_digest
@@ -27,7 +28,7 @@ from calibrant.store.objects import Store, file_digest
 
 def locate_data(spec: str, *, options: ReadOptions) -> list[Path]:
     """The files that the rows of a file, a folder or a glob come from."""
-    with unreadable_reported():
+    with _reading():
         return [path for table in open_files(spec, options) for path in table.files]
 
 
@@ -37,7 +38,7 @@ def data_digest(data: object, *, model: str | None, options: ReadOptions) -> str
     if spec is None:
         return None
     digest, companions = hashlib.sha256(), Companions(model, options)
-    with unreadable_reported():
+    with _reading():
         for table in open_files(spec, options):
             base = Path(table.origin).parent
             files = [(os.path.relpath(path, base), file_digest(path)) for path in table.files]
@@ -60,10 +61,20 @@ def load_data(
     loader = _Loader(roles, Companions(model, options), options, spec)
 
     def write(path: Path) -> None:
-        with path.open("wb") as file, unreadable_reported():
+        with path.open("wb") as file:
             loader.write(file, data)
 
-    return loader.describe(store, store.put_file(write, ".bin")).put(store)
+    with _reading():
+        return loader.describe(store, store.put_file(write, ".bin")).put(store)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        with unreadable_reported():
+            yield
+    except InputError as error:
+        raise DataError(str(error)) from error.__cause__
 
 
 class _Loader:

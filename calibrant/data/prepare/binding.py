@@ -114,7 +114,9 @@ def _unfed(table: Table, roles: InputRoles, missing: list[str]) -> InputError:
         kind = "images" if table.images else "text"
         problem += f" It holds {kind}, which the model does not seem to take: prepare tensors in a module:function."
     name = quoted(missing[0])[1:-1]
-    return InputError(
-        f"{problem} Its columns are {listed(table.columns)}. Name one after the input, "
-        f"map one with --set reading.columns.{name}=COLUMN, or fix the value with --set reading.constants.{name}=0."
-    )
+    fix = f"Name one after the input, or map one with --set reading.columns.{name}=COLUMN."
+    # A constant in place of the samples, or of their mask, would leave the gate nothing to judge.
+    is_setting = len(roles.inputs[missing[0]].shape or ()) < 2 and len(missing) < len(roles.inputs)
+    if is_setting and missing[0] not in (roles.token_ids, roles.mask):
+        fix += f" If it is the same in all rows, give --set reading.constants.{name}=VALUE."
+    return InputError(f"{problem} Its columns are {listed(table.columns)}. {fix}")

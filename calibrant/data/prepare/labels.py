@@ -82,7 +82,7 @@ class Labels:
         reason = f"is none of the model's classes ({listed(known)})" if known else "is a name of no known class number"
         if self._options.label or self._options.classes or self._metric is not AUTO:
             raise InputError(f"{place}: the label {quoted(name)} {reason}. {fix}")
-        return None, f"The labels were not used: {quoted(name)} {reason}. {fix}"
+        return None, f"The labels were not used: that of {place} {reason}. {fix}"
 
     def _read_text(self, text: str, place: Callable[[], str]) -> float:
         key = _key(text)

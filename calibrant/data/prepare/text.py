@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from tokenizers import Padding, Tokenizer, Truncation
@@ -33,10 +33,11 @@ class TextEncoder:
             raise InputError(f"{path} is damaged, or is no tokenizer.json ({error}). Save it again.") from None
         self._settings = read_settings(companions.model_settings) | read_settings(companions.tokenizer_settings)
         self._max_length = self._limit()
-        self._truncation = Truncation(max_length=self._max_length)
+        self._truncation = Truncation(self._max_length, direction=self._side("truncation") or "right")
+        self.padding_side = self._side("padding")
         # With a mask, rows are padded later. Without one, padding is a part of what the model reads.
         fixed = None if roles.mask else roles.fixed_length
-        self._padding = Padding(pad_id=self.pad_id or 0, length=fixed) if fixed else None
+        self._padding = Padding(self.padding_side or "right", self.pad_id or 0, length=fixed) if fixed else None
 
     @cached_property
     def pad_id(self) -> int | None:
@@ -100,6 +101,12 @@ class TextEncoder:
         plain, whole = self._plain_ids("a"), self._tokenizer.encode("a", padding=None, truncation=None).ids
         at = next(at for at in range(len(whole) + 1) if whole[at : at + len(plain)] == plain)
         return whole[:at], whole[at + len(plain) :]
+
+    def _side(self, of: str) -> Literal["left", "right"] | None:
+        """Of `padding` or `truncation`. As in transformers, the settings overrule tokenizer.json."""
+        saved = getattr(self._saved, of)
+        side = self._settings.get(f"{of}_side") or (saved and saved.direction)
+        return "left" if side == "left" else "right" if side else None
 
     def _limit(self) -> int:
         fixed, wanted = self._roles.fixed_length, self._options.max_length

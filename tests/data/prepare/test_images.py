@@ -153,7 +153,7 @@ def test_folders_that_are_no_classes_cost_only_a_note(store, photos):
     save(photos / "tuesday" / "a.png", shade(2))
     dataset = open_dataset(store, model(classes=10), photos, image=RAW)
     assert (len(dataset), dataset.has_labels) == (2, False)
-    assert "'monday'" in dataset.notes[0]
+    assert "monday/a.png" in dataset.notes[0]
 
 
 def test_a_label_table_is_found_among_the_images(store, photos):
