@@ -17,7 +17,7 @@ from calibrant.errors import CalibrantError
 from calibrant.evaluate.metrics.custom import metric_source
 from calibrant.graph.signature import Signature, signature_of
 from calibrant.modelio.destination import check_destination
-from calibrant.modelio.load import load_model, load_notes, locate_model, model_files
+from calibrant.modelio.load import Located, companion_files, find_model, load_model, load_notes, model_files
 from calibrant.records import Ref
 from calibrant.runtime.protocol import load_runtime
 from calibrant.store.graphs import get_graph
@@ -37,7 +37,7 @@ class InputSteps:
         self._run.once("checks", lambda: _check_job(self._run))
         step = Step(self._lineage, "load-model", _load_model, identify=_model_content, local=True)
         source = step(path=_model_path(self._run, model))
-        self._lineage.notes.extend(_describe(self._run, source)[1])
+        self._lineage.notes.extend(_find_model(self._run, model).notes + _describe(self._run, source)[1])
         return source
 
     def load_data(self, name: str = "load-data", /, *, source: Ref, model: str, spec: str) -> Ref:
@@ -83,7 +83,12 @@ def _load_model(store: Store, *, path: Path) -> Ref:
 
 
 def _model_content(arguments: dict[str, Any]) -> dict[str, object]:
-    return {"sha256": [file_digest(path) for path in model_files(arguments["path"])]}
+    path = arguments["path"]
+    content: dict[str, object] = {"sha256": [file_digest(file) for file in model_files(path)]}
+    if path.is_dir():
+        content["files"] = [file.relative_to(path).as_posix() for file in model_files(path)]
+        content["companions"] = {name: file_digest(file) for name, file in companion_files(path).items()}
+    return content
 
 
 def _load_data(store: Store, *, source: Ref, samples: GivenData, options: ReadOptions, metric: str) -> Ref:
@@ -116,13 +121,13 @@ def _check_job(run: JobRun) -> None:
     metric_source(job.gate.metric)
     for name in job.target:
         load_runtime(load_target(name).runtime)
-    if outs := [out for model in job.model for target in job.target if (out := job.out_of(model, target))]:
+    if outs := [(model, out) for model in job.model for target in job.target if (out := job.out_of(model, target))]:
         read = [path for model in job.model for path in model_files(_model_path(run, model))]
         for spec in (job.data, job.eval):
             if spec and spec != IN_MEMORY and not names_function(spec):
                 read += locate_data(spec, options=job.reading)
-        for out in outs:
-            check_destination(out, read)
+        for model, out in outs:
+            check_destination(out, read, is_folder=_model_path(run, model).is_dir())
 
 
 def _beside(run: JobRun, model: str) -> str | None:
@@ -131,11 +136,15 @@ def _beside(run: JobRun, model: str) -> str | None:
 
 
 def _model_path(run: JobRun, model: str) -> Path:
+    return _find_model(run, model).path
+
+
+def _find_model(run: JobRun, model: str) -> Located:
     if model == IN_MEMORY:
-        return Path(str(run.in_memory["model"]))
+        return Located(Path(str(run.in_memory["model"])))
     if _is_registered(model):
-        return run.once(model, lambda: run.tracker.call(fetch_model, uri=model))
-    return run.once(model, lambda: locate_model(model))
+        return run.once(model, lambda: find_model(str(run.tracker.call(fetch_model, uri=model))))
+    return run.once(model, lambda: find_model(model))
 
 
 def _is_registered(model: str) -> bool:

@@ -3,7 +3,6 @@
 import re
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from prefect.artifacts import create_markdown_artifact
 
@@ -11,6 +10,7 @@ from calibrant.errors import redact
 from calibrant.gate.verdict import Verdict
 from calibrant.graph.memory.buffers import MemoryPlan
 from calibrant.modelio.export import write_model
+from calibrant.modelio.placing import move_folder, staging_beside
 from calibrant.results import Outcome
 from calibrant.store.objects import Store, sync
 from calibrant.store.runs import Artifacts
@@ -45,7 +45,7 @@ def write_outputs(run: JobRun) -> None:
     """The last thing that a run does, so that any failure leaves `out` as it was."""
 
     def write() -> None:
-        """Writes each passed model to its file."""
+        """Writes each passed model to its file or folder."""
         outs = {pair: out for pair in run.outcomes if (out := run.job.out_of(*pair))}
         _write_together(run.store, {out: run.outcomes[pair] for pair, out in outs.items()})
         run.outcomes.update({pair: run.outcomes[pair].model_copy(update={"out": out}) for pair, out in outs.items()})
@@ -61,13 +61,15 @@ def _write_together(store: Store, outcomes: dict[Path, Outcome]) -> None:
         for out, outcome in outcomes.items():
             graph = Artifacts.of(outcome.steps).emit
             assert graph
-            out.parent.mkdir(parents=True, exist_ok=True)
-            folder = stack.enter_context(TemporaryDirectory(prefix=".calibrant-", dir=out.parent))
-            files = write_model(store, graph, Path(folder, out.name))
-            moves += [(file, out.with_name(file.name)) for file in reversed(files)]
-        for file, place in moves:
-            file.replace(place)
-            sync(place.parent)
+            staged = stack.enter_context(staging_beside(out))
+            files = write_model(store, graph, staged)
+            moves += [(staged, out)] if staged.is_dir() else [(file, out.with_name(file.name)) for file in files[::-1]]
+        for staged, place in moves:
+            if staged.is_dir():
+                move_folder(staged, place)
+            else:
+                staged.replace(place)
+                sync(place.parent)
 
 
 def summarize(run: JobRun) -> None:

@@ -12,6 +12,7 @@ from calibrant.config.operations import RegistryOptions
 from calibrant.errors import CalibrantError, InputError
 from calibrant.evaluate.reference import Reference
 from calibrant.gate.head_to_head import HeadToHead, comparable_metric, compare_models
+from calibrant.modelio.load import load_model
 from calibrant.records import Ref
 from calibrant.results import Champion, Registration, StepUse
 from calibrant.store.objects import Store
@@ -60,9 +61,10 @@ class Challenger:
         if has_metric or same_source:
             # The alias may be on a model that is not ONNX at all.
             with suppress(InputError):
+                serving = fetch(f"models:/{self.name}/{champion.version}")
                 contest = compare_models(
                     store,
-                    champion=fetch(f"models:/{self.name}/{champion.version}"),
+                    champion=store.path(load_model(store, serving, float_only=False)) if serving.is_dir() else serving,
                     challenger=store.path(self.emitted),
                     reference=self.reference,
                     runtime=self.target.runtime,
@@ -71,9 +73,9 @@ class Challenger:
         return decide(contest, job.registry, has_metric=has_metric, same_source=same_source)
 
 
-def source_digest(store: Store, load_model: StepUse) -> str:
+def source_digest(store: Store, loading: StepUse) -> str:
     """Of the user's files, not of the stored graph, which another version of Calibrant may write otherwise."""
-    loaded = read_step(store.steps / f"{load_model.key}.json")
+    loaded = read_step(store.steps / f"{loading.key}.json")
     if loaded is None:
         raise CalibrantError("The record of the source model was removed during the run. Run the job again.")
     return hashlib.sha256(" ".join(loaded.inputs["sha256"]).encode()).hexdigest()

@@ -1,19 +1,24 @@
-"""From a graph in the store to a model file that stands alone."""
+"""From a graph in the store to a model file or folder that stands alone."""
 
 import hashlib
 import shutil
 import uuid
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 
 from calibrant.graph.origins import METADATA_PREFIX
 from calibrant.graph.protos import all_graphs
 from calibrant.modelio.external_data import external_tensors
+from calibrant.modelio.folder_files import RECEIPT
+from calibrant.modelio.placing import move_folder, receipt_of, staging_beside
+from calibrant.modelio.stored_folder import StoredFolder, stored_folder
 from calibrant.modelio.wire import Piece, embed_weights, external_entries, point_at, size_of
 from calibrant.records import Ref
+from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store, sync
 
 # Protobuf cannot read a larger message.
@@ -23,29 +28,59 @@ PAGE = 4096
 
 
 def write_model(store: Store, ref: Ref, out: Path) -> list[Path]:
-    """Writes the model, and returns its files. `out` changes last and at once: a reader sees the old or the new."""
-    files = _layout(store, ref, out.name)
+    """Writes a file or a folder, and returns its files, the model first. A reader sees the old or the new, whole."""
     out.parent.mkdir(parents=True, exist_ok=True)
+    if folder := stored_folder(store, ref):
+        return _write_folder(store, ref, folder, out)
+    files = _file_layout(store, ref, out.name)
     for name, pieces in files.items():
         write_file(out.with_name(name), pieces)
     return [out.with_name(name) for name in reversed(files)]
 
 
 def model_bytes(store: Store, ref: Ref) -> int:
-    """The size of what `write_model` writes, weights included."""
-    return sum(map(size_of, _layout(store, ref, "model.onnx").values()))
+    """The size of the ONNX files and weights that `write_model` writes."""
+    folder = stored_folder(store, ref)
+    files = _folder_layout(store, ref, folder) if folder else _file_layout(store, ref, "model.onnx")
+    return sum(map(size_of, files.values()))
 
 
-def _layout(store: Store, ref: Ref, name: str) -> dict[str, list[Piece]]:
-    model = onnx.ModelProto.FromString(store.path(ref).read_bytes())
+def _write_folder(store: Store, ref: Ref, folder: StoredFolder, out: Path) -> list[Path]:
+    files = _folder_layout(store, ref, folder)
+    files |= {name: [store.path(file)] for name, file in folder.companions.items()}
+    with staging_beside(out) as staged:
+        for name, pieces in files.items():
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            write_file(staged / name, pieces)
+        write_file(staged / RECEIPT, [receipt_of(staged)])
+        move_folder(staged, out)
+    return [out / name for name in files]
+
+
+def _folder_layout(store: Store, ref: Ref, folder: StoredFolder) -> dict[str, list[Piece]]:
+    files: dict[str, list[Piece]] = {}
+    for file, graph in folder.graphs(get_graph(store, ref)).items():
+        path = PurePosixPath(file)
+        layout = _layout(store, ir.to_proto(graph), path.name, f"{path.name}_data", apart=file in folder.weights_apart)
+        files |= {str(path.with_name(name)): pieces for name, pieces in reversed(layout.items())}
+    return files
+
+
+def _file_layout(store: Store, ref: Ref, name: str) -> dict[str, list[Piece]]:
+    return _layout(store, onnx.ModelProto.FromString(store.path(ref).read_bytes()), name)
+
+
+def _layout(
+    store: Store, model: onnx.ModelProto, name: str, data_name: str = "", *, apart: bool = False
+) -> dict[str, list[Piece]]:
     _strip(model)
     whole = embed_weights(model, store.objects)
-    if size_of(whole) < ONE_FILE_LIMIT:
+    if size_of(whole) < ONE_FILE_LIMIT and not apart:
         return {name: whole}
     tensors = [(tensor, Ref(external_entries(tensor)["location"])) for tensor in external_tensors(model)]
     offsets = dict.fromkeys((weights for _, weights in tensors), 0)
     # Each weight is named by its content, so the list of their names stands for the file's.
-    data_name = f"{name}.{hashlib.sha256(' '.join(offsets).encode()).hexdigest()[:16]}.data"
+    data_name = data_name or f"{name}.{hashlib.sha256(' '.join(offsets).encode()).hexdigest()[:16]}.data"
     data: list[Piece] = []
     end = 0
     for weights in offsets:

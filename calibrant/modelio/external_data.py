@@ -43,9 +43,18 @@ def weight_locations(model: onnx.ModelProto) -> list[str]:
     return locations
 
 
+def own_folders(path: Path) -> list[Path]:
+    """Where a link beside a model may lead: where the model's own does, and to the blobs of the hub's cache."""
+    folder = path.parent.resolve()
+    repositories = [each.parent for each in folder.parents if each.match("models--*/snapshots")]
+    # Files that came through Xet lie in one folder for all repositories.
+    blobs = [place / "blobs" for repository in repositories for place in (repository, repository.parent)]
+    return [folder, path.resolve().parent, *blobs]
+
+
 def weight_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
-    """The file for each location. A link may lead only where the model's own does, as in a hub's cache."""
-    folders = (path.parent.resolve(), path.resolve().parent)
+    """The file for each location."""
+    folders = own_folders(path)
     files = {location: path.parent / location for location in weight_locations(model)}
     for location, file in files.items():
         if not file.is_file():

@@ -1,8 +1,11 @@
-"""From the user's model file to the source graph in the store."""
+"""From the user's model file or folder to the source graph in the store."""
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from shutil import copyfile
+from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -11,16 +14,21 @@ from google.protobuf.message import DecodeError
 from calibrant.errors import InputError
 from calibrant.graph.constants import tensor_of
 from calibrant.graph.origins import METADATA_PREFIX, record_origins
+from calibrant.graph.parts import join
 from calibrant.graph.protos import all_graphs
 from calibrant.graph.scopes import is_op, producer_of, scopes, walk
 from calibrant.graph.shapes.inference import inferred_types
-from calibrant.modelio.external_data import import_weights, weight_files, weight_locations
+from calibrant.graph.signature import signature_of
+from calibrant.modelio.branches import is_branch
+from calibrant.modelio.external_data import import_weights, own_folders, weight_files, weight_locations
+from calibrant.modelio.folder_files import MERGED, FolderFiles
 from calibrant.modelio.hub import SCHEME, HubFile
 from calibrant.modelio.limits import OLDEST_OPSET, TOO_DEEP, check_graph_size, check_tensor_size
 from calibrant.modelio.repair import Repair
+from calibrant.modelio.stored_folder import FOLDER, StoredFolder
 from calibrant.modelio.wire import read_skeleton
 from calibrant.records import Ref
-from calibrant.store.graphs import put_graph
+from calibrant.store.graphs import get_graph, put_graph
 from calibrant.store.objects import Store
 
 RENAMED = f"{METADATA_PREFIX}renamed"
@@ -28,38 +36,87 @@ INTEGER_OPERATORS = ("QLinear", "QGemm", "QAttention", "QEmbed", "DynamicQuantiz
 BLOCK_OPERATORS = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
 
 
+class Located(NamedTuple):
+    path: Path
+    """A file or a folder on this machine."""
+    notes: tuple[str, ...] = ()
+
+
+def find_model(uri: str) -> Located:
+    """Of a model on the hub, just the files that are needed are downloaded."""
+    if uri.startswith(SCHEME):
+        return _from_the_hub(uri)
+    path = Path(uri).expanduser().absolute()
+    if path.is_dir():
+        return Located(path, FolderFiles.at(path).notes)
+    _check_is_file(path)
+    return Located(path)
+
+
 def locate_model(uri: str) -> Path:
-    """The model's file on this machine. One on the hub is downloaded, with its external weights."""
-    if not uri.startswith(SCHEME):
-        path = Path(uri).expanduser().absolute()
-        _check_is_file(path)
-        return path
-    model = HubFile.parse(uri)
-    path = _download(model)
-    # The snapshot's folder is named after its commit: the weights must come from the same one.
-    commit = path.parents[len(model.path.parts) - 1].name
-    for location in weight_locations(_read(path)):
-        if location != path.name:
-            _download(replace(model, revision=commit, path=model.path.parent / location))
-    return path
+    return find_model(uri).path
 
 
 def sibling(uri: str, filename: str) -> Path | None:
     """A file beside the model, or else at the top of its repository (locally: above a folder named `onnx`)."""
     if uri.startswith(SCHEME):
         return HubFile.parse(uri).nearest(filename)
-    folder = Path(uri).expanduser().absolute().parent
-    folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
+    path = Path(uri).expanduser().absolute()
+    folder = path if path.is_dir() else path.parent
+    folders = [folder, folder.parent] if folder.name == "onnx" else [folder, path / "onnx"]
     return next((place / filename for place in folders if (place / filename).is_file()), None)
 
 
 def model_files(path: Path) -> list[Path]:
-    """The model's file, then those of its external weights."""
+    """Each ONNX file, followed by those of its external weights."""
+    if path.is_dir():
+        found = FolderFiles.at(path)
+        return [file for name in found.models + found.branches for file in model_files(path / name)]
     return list(dict.fromkeys([path, *weight_files(_read(path), path).values()]))
 
 
-def load_model(store: Store, path: Path) -> Ref:
-    """Checks and stores the model. It computes what the file does, node for node: it is the gate's reference."""
+def companion_files(path: Path) -> dict[str, Path]:
+    """What goes from a model's folder into the result as it is, by name."""
+    if not path.is_dir():
+        return {}
+    found = FolderFiles.at(path)
+    folders = [path.resolve(), *own_folders(path / found.models[0])]
+    for name in found.companions:
+        if not ((path / name).is_file() and any(map((path / name).resolve().is_relative_to, folders))):
+            raise InputError(f"{path / name} leads to no file of the model's folder. Put a copy in its place.")
+    return {name: path / name for name in found.companions}
+
+
+def load_model(store: Store, path: Path, *, float_only: bool = True) -> Ref:
+    """Checks and stores a file or a folder. It computes what they do, node for node: it is the gate's reference."""
+    return _load_folder(store, path, float_only) if path.is_dir() else _load_file(store, path, float_only)
+
+
+def _load_folder(store: Store, path: Path, float_only: bool) -> Ref:
+    found = FolderFiles.at(path)
+    graphs = {Path(name).name: get_graph(store, _load_file(store, path / name, float_only)) for name in found.models}
+    branches = {}
+    for name in found.branches:
+        file = _load_file(store, path / name, float_only)
+        if is_branch(store, graphs[MERGED], file, signature := signature_of(get_graph(store, file))):
+            branches[name] = signature
+    folder = StoredFolder(
+        models=found.models,
+        branches=branches,
+        strangers=tuple(name for name in found.branches if name not in branches),
+        weights_apart=tuple(
+            name for name in (*found.models, *branches) if path / f"{name}_data" in model_files(path / name)
+        ),
+        companions={
+            name: store.put_file(partial(copyfile, file), ".bin") for name, file in companion_files(path).items()
+        },
+    )
+    model = join(graphs) if len(graphs) > 1 else next(iter(graphs.values()))
+    model.metadata_props[FOLDER] = folder.model_dump_json()
+    return put_graph(store, model)
+
+
+def _load_file(store: Store, path: Path, float_only: bool) -> Ref:
     proto = _read(path)
     try:
         _check_opset(proto)
@@ -71,7 +128,8 @@ def load_model(store: Store, path: Path) -> Ref:
         if not repair.is_sorted:
             model.graph.sort()
         _check_sizes(model)
-        _check_is_float(model)
+        if float_only:
+            _check_is_float(model)
         record_origins(model, repair.renamed)
         if repair.renamed:
             model.metadata_props[RENAMED] = json.dumps(repair.renamed)
@@ -89,12 +147,36 @@ def renamed_on_load(model: ir.Model) -> dict[str, str]:
 
 def load_notes(model: ir.Model) -> tuple[str, ...]:
     """What the user should hear about the loading of this model."""
-    renamed = renamed_on_load(model)
-    if not renamed:
-        return ()
-    examples = ", ".join(f"{old!r} to {new!r}" for new, old in list(renamed.items())[:3])
-    rest = f" and {len(renamed) - 3} more" if len(renamed) > 3 else ""
-    return (f"The model uses some names more than once, so these were renamed: {examples}{rest}.",)
+    folder, notes = StoredFolder.of(model), []
+    if renamed := renamed_on_load(model):
+        examples = ", ".join(f"{old!r} to {new!r}" for new, old in list(renamed.items())[:3])
+        rest = f" and {len(renamed) - 3} more" if len(renamed) > 3 else ""
+        notes.append(f"The model uses some names more than once, so these were renamed: {examples}{rest}.")
+    for name in folder.strangers if folder else ():
+        notes.append(f"{name} is not in the result: it could not be shown to compute what {MERGED} does.")
+    return tuple(notes)
+
+
+def _from_the_hub(uri: str) -> Located:
+    source = HubFile.parse(uri)
+    if not source.is_folder:
+        return Located(_download_graph(source))
+    snapshot, names = source.snapshot()
+    found = FolderFiles.among(names, uri, exported_from=source.repo)
+    for name in found.models + found.branches + found.companions:
+        download = _download if name in found.companions else _download_graph
+        download(replace(source, revision=snapshot.name, path=source.path / name))
+    return Located(snapshot / source.path, found.notes)
+
+
+def _download_graph(model: HubFile) -> Path:
+    path = _download(model)
+    # The snapshot's folder is named after its commit: the weights must come from the same one.
+    commit = path.parents[len(model.path.parts) - 1].name
+    for location in weight_locations(_read(path)):
+        if location != path.name:
+            _download(replace(model, revision=commit, path=model.path.parent / location))
+    return path
 
 
 def _download(file: HubFile) -> Path:

@@ -13,6 +13,7 @@ from calibrant.data.split import Splits
 from calibrant.data.stored import StoredRows, get_index
 from calibrant.graph.signature import signature_of
 from calibrant.modelio.export import write_model
+from calibrant.modelio.stored_folder import StoredFolder
 from calibrant.quant.spec.choice import Choice
 from calibrant.records import Ref
 from calibrant.report.page import render_report
@@ -29,10 +30,14 @@ def gather(store: Store, outcome: Outcome, folder: Path) -> Contents:
     _write_files(store, outcome, folder / "run")
     model = None
     if outcome.passed and made.emit:
-        file = write_model(store, made.emit, folder / "model" / "model.onnx")[0]
-        signature = signature_of(get_graph(store, made.emit))
+        graph = get_graph(store, made.emit)
+        path, signature = (
+            folder / ("model" if StoredFolder.of(graph) else "model/model.onnx"),
+            signature_of(graph).leading,
+        )
+        write_model(store, made.emit, path)
         ports = ([(p.name, p.dtype, p.shape) for p in side] for side in (signature.inputs, signature.outputs))
-        model = ModelFile(file, made.emit, *ports)
+        model = ModelFile(path, made.emit, *ports)
     # Of the content as it was read, so the same rows have the same digest whatever their file is called.
     digests = {name: Path(ref).stem for name, ref in (made.inputs | {"int8": made.emit}).items() if ref}
     read = (("data", made.load_data, "calibration"), ("eval", made.load_eval, "evaluation"))

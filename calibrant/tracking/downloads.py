@@ -11,6 +11,7 @@ import mlflow
 from mlflow.models import Model
 
 from calibrant.errors import InputError
+from calibrant.modelio.folder_files import RECEIPT
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.gc import downloads_folder
 from calibrant.store.locks import locked
@@ -18,7 +19,7 @@ from calibrant.store.objects import Store, file_digest
 
 
 def onnx_file(store: Store, uri: str, created: int) -> Path:
-    """`uri` names one version, so it is downloaded once, and again only if the copy is damaged."""
+    """Or a model's folder. `uri` names one version, so it is downloaded once, and again only if the copy is damaged."""
     key = hashlib.sha256(f"{mlflow.get_registry_uri()} {uri} {created}".encode()).hexdigest()
     folder = downloads_folder(store) / key
     copy, listing = folder / "model", folder / "digests.json"
@@ -33,6 +34,8 @@ def onnx_file(store: Store, uri: str, created: int) -> Path:
                 listing.write_text(json.dumps(_digests(fetched)))
                 fetched.rename(copy)
     flavors = Model.load(copy).flavors if (copy / "MLmodel").exists() else {}
+    if (copy / RECEIPT).exists() or ("onnx" not in flavors and any(copy.rglob("*.onnx"))):
+        return copy
     path = Path(copy, flavors.get("onnx", {}).get("data", "")).resolve()
     if not (path.is_relative_to(copy) and path.is_file()):
         raise InputError(f"{uri} is not in MLflow's ONNX flavor. Log the model with mlflow.onnx.log_model.")

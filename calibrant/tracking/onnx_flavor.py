@@ -1,4 +1,4 @@
-"""Logs a model file in MLflow's ONNX flavor.
+"""Logs a model file or folder in MLflow's ONNX flavor.
 
 `mlflow.onnx.log_model` would hold the weights in memory and write other bytes than those that passed the gate. So the
 flavor's description is written here, beside the file as it is. A test holds it to what MLflow writes.
@@ -15,6 +15,7 @@ from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema, TensorSpec
 
+from calibrant.modelio.folder_files import FolderFiles
 from calibrant.tracking.runs import ModelFile, Tensor
 
 ENVIRONMENTS = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
@@ -22,7 +23,8 @@ ENVIRONMENTS = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
 
 def log_model(client: MlflowClient, run_id: str, model: ModelFile, target: str) -> str:
     """Gives the logged model's id."""
-    experiment, folder = client.get_run(run_id).info.experiment_id, model.path.parent
+    experiment, path = client.get_run(run_id).info.experiment_id, model.path
+    folder, files = (path, FolderFiles.at(path).models) if path.is_dir() else (path.parent, (path.name,))
     tags = {"calibrant.target": target, "calibrant.artifact": model.artifact}
     logged = client.create_logged_model(experiment, "model", run_id, tags)
     inputs, outputs = _schema(model.inputs), _schema(model.outputs)
@@ -32,13 +34,16 @@ def log_model(client: MlflowClient, run_id: str, model: ModelFile, target: str) 
         signature=ModelSignature(inputs, outputs) if inputs or outputs else None,
         model_uuid=logged.model_id,
         model_id=logged.model_id,
-        model_size_bytes=sum(path.stat().st_size for path in folder.iterdir()),
+        model_size_bytes=sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
     )
     python = platform.python_version()
     runtime = {"onnx_version": version("onnx"), "providers": ["CPUExecutionProvider"], "onnx_session_options": None}
-    description.add_flavor("onnx", data=model.path.name, code=None, **runtime)
     loading = {"loader_module": "mlflow.onnx", "python_version": python, "env": ENVIRONMENTS}
-    description.add_flavor("python_function", data=model.path.name, **loading)
+    if len(files) == 1:
+        description.add_flavor("onnx", data=files[0], code=None, **runtime)
+        description.add_flavor("python_function", data=files[0], **loading)
+    else:  # MLflow's flavor runs one file.
+        description.add_flavor("onnx_folder", files=list(files))
     description.save(folder / "MLmodel")
     _write_environments(folder, python)
     client.log_model_artifacts(logged.model_id, str(folder))

@@ -93,7 +93,7 @@ def test_a_revision_follows_the_repository_or_the_path(uri):
     assert (file.repo, file.revision, str(file.path)) == ("owner/repo", "v1", "a/m.onnx")
 
 
-@pytest.mark.parametrize("uri", ["hf://owner/repo", "hf://owner/repo/../m.onnx", "hf://owner/repo@a/m.onnx@b"])
+@pytest.mark.parametrize("uri", ["hf://owner", "hf://owner/repo/../m.onnx", "hf://owner/repo@a/m.onnx@b"])
 def test_a_malformed_address_is_refused(uri):
     with pytest.raises(InputError, match=r"is written hf://owner/repo/path.onnx"):
         HubFile.parse(uri)

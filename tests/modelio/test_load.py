@@ -77,7 +77,7 @@ def test_a_file_that_is_no_model_is_refused(store, tmp_path, content, message):
 
 
 def test_a_path_that_is_no_file_is_refused(tmp_path):
-    with pytest.raises(InputError, match="is a folder"):
+    with pytest.raises(InputError, match="has no ONNX file"):
         locate_model(str(tmp_path))
     with pytest.raises(InputError, match="no model file"):
         locate_model(str(tmp_path / "absent.onnx"))

@@ -1,0 +1,60 @@
+"""Puts a written folder in its place, and tells an earlier result from a folder that must not be replaced."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from calibrant.errors import InputError
+from calibrant.modelio.folder_files import RECEIPT
+from calibrant.store.objects import file_digest, sync
+
+
+def receipt_of(folder: Path) -> bytes:
+    return json.dumps({"sha256": {name: file_digest(path) for name, path in _files(folder).items()}}, indent=1).encode()
+
+
+def foreign_file(folder: Path) -> str | None:
+    """One that Calibrant did not write, or that has been changed since."""
+    try:
+        written = dict(json.loads((folder / RECEIPT).read_bytes())["sha256"])
+    except FileNotFoundError:
+        return next((path.name for path in folder.iterdir()), None)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return RECEIPT
+    for name, path in _files(folder).items():
+        if name not in written or not path.is_file() or file_digest(path) != written[name]:
+            return name
+    return None
+
+
+@contextmanager
+def staging_beside(out: Path) -> Iterator[Path]:
+    """A path of the same name, on the same file system. Whatever is left beside it is removed."""
+    parent = Path(os.path.realpath(out) if out.is_dir() else out).parent
+    parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".calibrant-", dir=parent) as folder:
+        yield Path(folder, out.name)
+
+
+def move_folder(staged: Path, out: Path) -> None:
+    """From `staging_beside(out)`, where an earlier result goes. No reader sees files of both."""
+    out, earlier = Path(os.path.realpath(out)), staged.with_name(f"{staged.name}.earlier")
+    if out.exists():
+        if foreign := foreign_file(out):
+            raise InputError(f"--out {out} now holds {foreign}, which Calibrant did not write. Name another folder.")
+        staged.chmod(out.stat().st_mode)
+        out.rename(earlier)
+    try:
+        staged.rename(out)
+    finally:
+        if earlier.exists() and not out.exists():
+            earlier.rename(out)
+    sync(out.parent)
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    return {path.relative_to(folder).as_posix(): path for path in paths if path != folder / RECEIPT}
