@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from calibrant.config.metrics import find_metric
 from calibrant.config.section import Section
 
-OutputKind = Literal["scores", "values", "exact", "ignore"]
+OutputKind = Literal["scores", "sigmoid", "values", "exact", "ignore"]
 
 
 class MetricOptions(Section):
@@ -47,7 +47,7 @@ class OutputOptions(Section):
     """How the models' outputs are collected and read."""
 
     kinds: dict[str, OutputKind] = Field(default_factory=dict)
-    """By output name: `scores` (KL divergence), `values` (SQNR), `exact` (agreement) or `ignore`."""
+    """By output name: `scores` or `sigmoid` (KL divergence), `values` (SQNR), `exact` (agreement) or `ignore`."""
     batch_size: int = Field(default=8, ge=1)
     """The most rows in one run while accuracy is measured. Large outputs get smaller batches."""
     disk_limit_mb: int = Field(default=2048, ge=1)

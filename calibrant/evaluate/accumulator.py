@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 from calibrant.arrays import Array
 from calibrant.data.batch import Batch
 from calibrant.evaluate import row_sums as d
-from calibrant.evaluate.outputs import CLASS_SCORES, Kind, OutputLayout
+from calibrant.evaluate.outputs import CLASS_SCORES, Kind, OutputLayout, place_of
 from calibrant.records import Record
 
 # Noise over signal stays within 300 dB of 1, so that it can be added, ranked and logged.
 RATIO_LIMIT = 1e30
+# The worst rows are one in this many, so that a larger gate is not a stricter one.
+RAREST = 1000
 
 
 class Deviation(Record):
@@ -33,10 +35,17 @@ class Deviation(Record):
     """Of top classes for class scores; of elements for exact outputs."""
     not_finite_rows: tuple[int, ...]
     misshapen_rows: tuple[int, ...]
+    place: str | None = None
+    """Where the part lies in the output, such as "columns 4 to 83"."""
+    sigmoid_kl: float | None = None
+    """Of logits that may be read either way. `kl` is then through a softmax."""
+    rarest_error: float | None = None
+    """Of the worst row in a thousand: its KL divergence, or its noise over its own or the mean signal power."""
+    rarest_rows: tuple[int, ...] = ()
 
     @property
     def title(self) -> str:
-        return f"{self.output} (part {self.part})" if self.part else self.output
+        return f"{self.output} ({self.place or f'part {self.part}'})" if self.part else self.output
 
 
 def decibels(noise: float) -> float:
@@ -54,12 +63,17 @@ class ErrorAccumulator:
         self.layout = layout
         self._parts = max(1, len(layout.parts))
         self._rows: list[int] = []
+        self._keys: list[int] = []
         self._sums: list[d.Sums] = []
+        self._places: list[str | None] = [None] * self._parts
         self.misshapen: list[int] = []
 
     def add(self, batch: Batch, expected: Array, actual: Array, part_numbers: Array) -> None:
         rows = batch.rows.tolist()
         self._rows += rows
+        self._keys += batch.keys.tolist()
+        if self.layout.parts and None in self._places:
+            self._places = [known or place_of(part_numbers == part) for part, known in enumerate(self._places)]
         # Overflow and NaN are looked for in the results.
         with np.errstate(all="ignore"):
             if expected.shape == actual.shape and expected.dtype.kind == actual.dtype.kind:
@@ -72,7 +86,8 @@ class ErrorAccumulator:
 
     def deviations(self) -> list[Deviation]:
         sums = np.array(self._sums)
-        return [self._deviation(name, sums[:, index]) for index, name in enumerate(self.layout.parts or [None])]
+        parts = zip(self.layout.parts or [None], self._places, strict=True)
+        return [self._deviation(name, place, sums[:, index]) for index, (name, place) in enumerate(parts)]
 
     def noise_against(self, signal_share: float) -> float:
         """The whole output's noise power over a share of its signal power."""
@@ -83,7 +98,7 @@ class ErrorAccumulator:
         """Each row's error in its worst part: KL, noise over mean signal, or share of disagreement."""
         sums = np.array(self._sums)
         if self.layout.kind in CLASS_SCORES:
-            errors = sums[..., d.DIVERGENCE]
+            errors = sums[..., [d.DIVERGENCE, d.SIGMOID_DIVERGENCE]].max(-1)
         elif self.layout.kind == "exact":
             errors = sums[..., d.COUNT] - sums[..., d.AGREEING]
         else:
@@ -103,7 +118,12 @@ class ErrorAccumulator:
             return d.value_sums(expected, actual, numbers, self._parts)
         if self.layout.kind == "exact":
             return d.exact_sums(expected, actual)
-        return d.score_sums(expected, actual, probabilities=self.layout.kind == "probabilities")
+        if self.layout.kind == "sigmoid":
+            return d.sigmoid_sums(expected, actual)
+        sums = d.score_sums(expected, actual, probabilities=self.layout.kind == "probabilities")
+        if self.layout.may_be_sigmoid:
+            sums[:, d.SIGMOID_DIVERGENCE] = d.sigmoid_sums(expected, actual)[:, d.DIVERGENCE]
+        return sums
 
     def _may_differ_in_shape(self, expected: Array, actual: Array) -> bool:
         alike = expected.ndim == actual.ndim and expected.dtype.kind == actual.dtype.kind
@@ -123,7 +143,25 @@ class ErrorAccumulator:
 
         return self._sum(grow(expected), grow(actual), grow(part_numbers) if self.layout.parts else None)
 
-    def _deviation(self, part: str | None, sums: d.Sums) -> Deviation:
+    def _rarest(self, sums: d.Sums) -> tuple[float | None, tuple[int, ...]]:
+        """None for answers that a near tie changes wholly. A row that is run in several steps counts once."""
+        if self.layout.kind == "exact" or self.layout.data_dependent:
+            return None, ()
+        _, firsts, numbers = np.unique(np.array(self._keys, np.uint64), return_index=True, return_inverse=True)
+        pooled = np.zeros((len(firsts), d.COLUMNS))
+        np.add.at(pooled, numbers, sums)
+        means = pooled / np.maximum(pooled[:, [d.COUNT]], 1)
+        if self.layout.kind in CLASS_SCORES:
+            errors = means[:, [d.DIVERGENCE, d.SIGMOID_DIVERGENCE]].max(1)
+        else:
+            # Neither a loud row nor a quiet one is a failure for that alone.
+            signals = np.maximum(means[:, d.SIGNAL], sums[:, d.SIGNAL].sum() / max(sums[:, d.COUNT].sum(), 1))
+            errors = np.array(list(map(noise_ratio, means[:, d.NOISE], signals)))
+        worst = np.argsort(errors)[-math.ceil(len(errors) / RAREST) :]
+        return errors[worst].mean(), tuple(self._rows[first] for first in firsts[worst])
+
+    def _deviation(self, part: str | None, place: str | None, sums: d.Sums) -> Deviation:
+        rarest_error, rarest_rows = self._rarest(sums)
         total = sums.sum(0)
         count = max(total[d.COUNT], 1)
         row_noise = np.sort(sums[:, d.NOISE] / np.maximum(sums[:, d.COUNT], 1))
@@ -142,4 +180,8 @@ class ErrorAccumulator:
             agreement=1 - (total[d.COUNT] - total[d.AGREEING]) / count,
             not_finite_rows=tuple(np.compress(sums[:, d.NOT_FINITE] > 0, self._rows).tolist()),
             misshapen_rows=tuple(self.misshapen),
+            place=place,
+            sigmoid_kl=total[d.SIGMOID_DIVERGENCE] / count if self.layout.may_be_sigmoid else None,
+            rarest_error=rarest_error,
+            rarest_rows=rarest_rows,
         )

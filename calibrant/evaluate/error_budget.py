@@ -15,6 +15,12 @@ SHARP_NATS = 0.25
 LEAST_SHARPNESS = 1e-5
 # Likewise where a smaller share of elements than this is not 0, as in the mask of a small object.
 DENSE_SHARE = 0.02
+# One row may have this many times the mean's KL limit: 0.4 to 2 nats by default.
+ROW_KL_TIMES = 16, 80
+# Between those, this many for each nat of sharpness: by default, three quarters of the error of no answer.
+ROW_KL_TIMES_A_NAT = 30
+# One row may be this much noisier than the worst twentieth.
+ROW_SLACK_DB = 4
 
 
 def fidelity_checks(deviation: Deviation, options: GateOptions) -> Iterator[tuple[Check, float]]:
@@ -30,10 +36,20 @@ def fidelity_checks(deviation: Deviation, options: GateOptions) -> Iterator[tupl
         return
     if rows := deviation.not_finite_rows:
         yield check("finite", 1, 0, f"NaN or infinity differs from FP32 on {list_rows(rows)}")
+    rarest = f" at worst, on {list_rows(deviation.rarest_rows)}"
     if deviation.kind in CLASS_SCORES:
         allowed = options.max_kl * min(1, max(deviation.sharpness, LEAST_SHARPNESS) / SHARP_NATS)
         why = ", as FP32's scores are nearly flat" if allowed < options.max_kl else ""
-        yield check("kl", deviation.kl, allowed, f"KL divergence {deviation.kl:.3g} nats (at most {allowed:.3g}{why})")
+        how = " through a sigmoid" * (deviation.kind == "sigmoid")
+        message = f"KL divergence {deviation.kl:.3g} nats{how} (at most {allowed:.3g}{why})"
+        yield check("kl", deviation.kl, allowed, message)
+        if (kl := deviation.sigmoid_kl) is not None:
+            message = f"KL divergence {kl:.3g} nats if it is read through a sigmoid (at most {options.max_kl:.3g})"
+            yield check("sigmoid_kl", kl, options.max_kl, message)
+        if (kl := deviation.rarest_error) is not None:
+            fewest, most = ROW_KL_TIMES
+            allowed = max(fewest * allowed, options.max_kl * min(most, ROW_KL_TIMES_A_NAT * deviation.sharpness))
+            yield check("ruined_row", kl, allowed, f"KL divergence {kl:.3g} nats{rarest} (at most {allowed:.3g})")
     elif deviation.kind == "exact":
         density = min(1, deviation.sharpness / DENSE_SHARE) or 1
         allowed, why = (1 - options.min_agreement) * density, ", as FP32's are nearly all 0" * (density < 1)
@@ -43,8 +59,11 @@ def fidelity_checks(deviation: Deviation, options: GateOptions) -> Iterator[tupl
         for name, noise, floor, where in (
             ("sqnr", deviation.noise, options.min_sqnr_db, ""),
             ("worst_rows", deviation.worst_noise, options.min_worst_sqnr_db, " on the worst twentieth of rows"),
+            ("ruined_row", deviation.rarest_error, options.min_worst_sqnr_db - ROW_SLACK_DB, rarest),
         ):
-            yield check(name, noise, 10 ** (-floor / 10), f"SQNR {decibels(noise):.1f} dB{where} (at least {floor:g})")
+            if noise is not None:
+                message = f"SQNR {decibels(noise):.1f} dB{where} (at least {floor:g})"
+                yield check(name, noise, 10 ** (-floor / 10), message)
 
 
 def list_rows(rows: Sequence[int]) -> str:

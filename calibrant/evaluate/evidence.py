@@ -6,7 +6,7 @@ from calibrant.arrays import Array
 from calibrant.config.gate import OutputKind
 from calibrant.data.batch import Batch
 from calibrant.errors import InputError
-from calibrant.evaluate.outputs import Kind, OutputLayout
+from calibrant.evaluate.outputs import CLASS_SCORES, Kind, OutputLayout
 
 Shape = tuple[int, ...]
 
@@ -61,16 +61,21 @@ class Evidence:
         if "logit" in self.name.lower():
             return "named logits"
         # A language model's logits share a large offset, against which SQNR would pass a ruined model.
-        return "a score for each word of the vocabulary" if self.shape[2:] == (self.vocabulary,) else None
+        return "a score for each word of the vocabulary" if self._has_words() else None
 
-    def layout(self, setting: OutputKind | None = None, *, labelled: bool = False) -> OutputLayout:
-        """`labelled` says that a label or the metric takes this output for class scores."""
+    def _has_words(self) -> bool:
+        return self.shape[2:] == (self.vocabulary,)
+
+    def layout(self, setting: OutputKind | None = None, *, labelled: bool = False, tagged: str = "") -> OutputLayout:
+        """`labelled` says that the metric takes this output for class scores, and `tagged` why it is multi-label."""
         if self.unit_sum_axes is not None and np.isnan(self.low) and setting != "ignore":
             raise InputError(
                 f"The FP32 model's output {self.name!r} is NaN on every row, so nothing can be compared with it. "
                 "Check that the data is prepared as the model expects."
             )
-        kind, reason = self._kind(setting, labelled)
+        kind, reason = self._kind(setting, labelled, tagged)
+        # Labels do not show it: top-1 accuracy is also reported of models that are read through a sigmoid.
+        is_softmax = setting or self.maker == "LogSoftmax" or (len(self.shape) > 2 and (labelled or self._has_words()))
         return OutputLayout(
             name=self.name,
             kind=kind,
@@ -79,12 +84,13 @@ class Evidence:
             shape=self.shape,
             row_axis=self.row_axis,
             token_axis=self._token_axis(),
-            class_axis=self._class_axis() if kind in ("logits", "probabilities") else -1,
+            class_axis=self._class_axis() if kind in CLASS_SCORES else -1,
             data_dependent=any(len(shapes) > 1 for shapes in self.shapes.values()),
             parts=self.parts if kind == "values" else (),
+            may_be_sigmoid=kind == "logits" and not is_softmax,
         )
 
-    def _kind(self, setting: OutputKind | None, labelled: bool) -> tuple[Kind, str]:
+    def _kind(self, setting: OutputKind | None, labelled: bool, tagged: str) -> tuple[Kind, str]:
         has_classes = self.is_float and self._has_classes()
         scores: Kind = "probabilities" if self._distribution_axes() and self.low >= 0 else "logits"
         if setting == "scores" and not has_classes:
@@ -92,10 +98,15 @@ class Evidence:
                 f"Output {self.name!r} is set to `scores`, but it is not floats with two or more classes: "
                 "KL divergence would pass any model. Set it to `values`."
             )
+        is_bounded = self.low >= 0 and self.high <= 1
+        if setting == "sigmoid" and (is_bounded or not self.is_float):
+            raise InputError(f"Output {self.name!r} is set to `sigmoid`, but it is not logits. Set it to `values`.")
         if setting:
             return scores if setting == "scores" else setting, "set in the job"
         if not self.is_float:
             return "exact", "not a float"
+        if tagged and not is_bounded and self.maker != "LogSoftmax":
+            return "sigmoid", tagged
         if not (labelled or self.looks_like_scores):
             return "values", "a float"
         # A softmax over one column, or over sigmoids or cosines, is nearly flat whatever the model does.

@@ -8,8 +8,8 @@ from calibrant.arrays import Array
 from calibrant.data.batch import Batch
 from calibrant.records import Record
 
-Kind = Literal["logits", "probabilities", "values", "exact", "ignore"]
-CLASS_SCORES = ("logits", "probabilities")
+Kind = Literal["logits", "probabilities", "sigmoid", "values", "exact", "ignore"]
+CLASS_SCORES = ("logits", "probabilities", "sigmoid")
 
 
 class OutputLayout(Record):
@@ -27,6 +27,8 @@ class OutputLayout(Record):
     """Whether the data's values, and not only its shape, decide the output's shape."""
     parts: tuple[str, ...] = ()
     """The inputs of a final Concat."""
+    may_be_sigmoid: bool = False
+    """Whether nothing shows that these logits go through a softmax, so that they must hold up under a sigmoid too."""
 
     @property
     def row_shape(self) -> tuple[int | None, ...]:
@@ -55,3 +57,18 @@ class OutputLayout(Record):
 def as_table(share: Array) -> Array:
     """A row's share as [positions, columns]."""
     return share.reshape(-1, share.shape[-1] or 1)
+
+
+def place_of(part: Array) -> str | None:
+    """Where an output's marked elements lie, counting from 0: "columns 4 to 83". None if there are none."""
+    if not part.any():
+        return None
+    spans, elements = [], 1
+    for axis, size in enumerate(part.shape):
+        marked = np.flatnonzero(np.moveaxis(part, axis, 0).reshape(size, -1).any(1))
+        first, last = int(marked[0]), int(marked[-1])
+        elements *= last - first + 1
+        if last - first + 1 < size:
+            span = f"column {first}" if first == last else f"columns {first} to {last}"
+            spans.append(span if axis == part.ndim - 1 else f"{span} of axis {axis}")
+    return ("some of " if np.count_nonzero(part) < elements else "") + (", ".join(reversed(spans)) or "its columns")

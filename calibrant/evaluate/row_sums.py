@@ -7,8 +7,8 @@ from calibrant.arrays import Array
 from calibrant.evaluate.outputs import as_table
 
 # The columns of a row's sums. Class scores count positions, and other kinds count elements.
-COUNT, SIGNAL, NOISE, POWER, DIVERGENCE, SHARPNESS, AGREEING, NOT_FINITE = range(8)
-COLUMNS = 8
+COUNT, SIGNAL, NOISE, POWER, DIVERGENCE, SHARPNESS, AGREEING, NOT_FINITE, SIGMOID_DIVERGENCE = range(9)
+COLUMNS = 9
 # Pieces of this many elements stay in the CPU's cache through all the passes over them.
 PIECE = 1 << 16
 PROBABILITY_FLOOR = 1e-12
@@ -68,6 +68,36 @@ def score_sums(expected: Array, actual: Array, *, probabilities: bool) -> Sums:
         sums[0, DIVERGENCE] = np.sum(mass - 1 - np.log(mass))
         want, got = (np.log(np.maximum(side, PROBABILITY_FLOOR)) for side in (want, got))
     return sums + _logit_sums(want, got)
+
+
+def sigmoid_sums(expected: Array, actual: Array) -> Sums:
+    """Each class is a question of its own. A position's divergence is per label that FP32 gives, and at least one."""
+    sums = np.zeros((1, COLUMNS))
+    if not expected.size:
+        return sums
+    tables = as_table(expected), as_table(actual)
+    sums[0, NOT_FINITE] = np.count_nonzero(_newly_not_finite(*tables, lost_infinities=False))
+    step = max(1, PIECE // expected.shape[-1])
+    for start in range(0, len(tables[0]), step):
+        want, got = (table[start : start + step].astype(np.float32) for table in tables)
+        want, got = (
+            np.nan_to_num(np.where(np.isnan(want), 0, side)).clip(LOGIT_FLOOR, -LOGIT_FLOOR) for side in (want, got)
+        )
+        soft = _softplus(want)
+        chance = np.exp(want - soft)
+        labels = np.maximum(chance.sum(1), 1)
+        for column, other in ((DIVERGENCE, got), (SHARPNESS, np.zeros(1, np.float32))):
+            divergence = _softplus(other) - soft - chance * (other - want)
+            sums[0, column] += (np.maximum(divergence.sum(1), 0) / labels).sum()
+        sums[0, [SIGNAL, POWER, NOISE]] += [np.square(side).sum() for side in (want, got, got - want)]
+        sums[0, [COUNT, AGREEING]] += np.array([len(want), ((want > 0) == (got > 0)).all(1).sum()])
+    return sums
+
+
+def _softplus(logits: Array) -> Array:
+    """Several times as fast as `np.logaddexp`."""
+    soft: Array = np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits)))
+    return soft
 
 
 def _logit_sums(want: NDArray[np.float32], got: NDArray[np.float32]) -> Sums:

@@ -12,7 +12,9 @@ from calibrant.quant.spec.precision import WEIGHTS
 LAYERS_NAMED = 5
 # A layer with a smaller share than this of the worst one's noise is not worth its float weights.
 LEAST_BLAME = 0.1
-INACCURATE = frozenset({"kl", "sqnr", "worst_rows", "agreement", "finite", "shape", "metric"})
+INACCURATE = frozenset(
+    {"kl", "sigmoid_kl", "sqnr", "worst_rows", "ruined_row", "agreement", "finite", "shape", "metric"}
+)
 
 
 def layers_at_fault(coverage: Coverage, depth: Depth) -> tuple[str, ...]:
@@ -40,7 +42,7 @@ def advise(failed: set[str], at_fault: Sequence[str], accuracy: Accuracy, covera
         yield f"Keep the layers that add the most error in float, beside any that you exclude already: --set {setting}"
     if failed & INACCURATE and any(layer.precision.is_integer for layer in coverage.layers):
         yield "Calibrate on more rows that are like the gate's, or keep the compute in float with --precision weights."
-    if failed & {"worst_rows", "finite"}:
+    if failed & {"worst_rows", "ruined_row", "finite"}:
         yield "Look at the rows that changed most: inputs unlike the calibration data get clipped."
     unstable = {layout.name for layout in accuracy.layouts if layout.kind != "ignore" and layout.data_dependent} | {
         deviation.output for deviation in accuracy.deviations if deviation.kind == "exact" and "agreement" in failed

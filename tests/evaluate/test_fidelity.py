@@ -50,8 +50,8 @@ def test_probabilities_are_not_softmaxed_again(store):
     trial = Trial(store, VALUES.replace("Identity", "Softmax"), {"x": X})
     (found,) = trial.fidelity(lambda p, _: np.full_like(p, 1 / 8)).deviations
     assert found.kl == pytest.approx((softmax(X, 1) * (log_softmax(X, 1) + np.log(8))).sum(1).mean(), 1e-3)
-    assert trial.failures(lambda p, _: p * 2) == {"kl"}
-    assert trial.failures(lambda p, _: p * 0) == {"kl"}
+    assert "kl" in trial.failures(lambda p, _: p * 2)
+    assert "kl" in trial.failures(lambda p, _: p * 0)
 
 
 def test_one_column_of_logits_cannot_pass_by_kl(store):
@@ -65,13 +65,13 @@ def test_masked_classes_do_not_disturb_kl(store, masked):
     trial = Trial(store, text, {"x": X}, {"mask": np.array([masked] * 2 + [0] * 6, np.float32)})
     assert trial.fidelity().budget_share == 0
     assert trial.failures(lambda y, feeds: y + 0.01 * feeds["x"]) == set()
-    assert trial.failures(lambda y, feeds: y - 2 * feeds["x"]) == {"kl"}
-    assert trial.failures(lambda y, feeds: feeds["x"]) == {"kl"}
+    assert "kl" in trial.failures(lambda y, feeds: y - 2 * feeds["x"])
+    assert "kl" in trial.failures(lambda y, feeds: feeds["x"])
 
 
 def test_a_few_ruined_rows_fail_though_the_mean_passes(store):
     trial = Trial(store, VALUES, {"x": X})
-    assert trial.failures(lambda y, feeds: y + 0.55 * is_row(feeds, 7)) == {"worst_rows"}
+    assert trial.failures(lambda y, feeds: y + 0.55 * is_row(feeds, 7)) == {"worst_rows", "ruined_row"}
 
 
 def test_a_quiet_row_is_no_failure(store):
@@ -219,7 +219,7 @@ def test_flat_scores_cannot_pass_a_model_that_answers_nothing(store, text):
         return np.full_like(y, 1 / 8)
 
     assert trial.fidelity(blank).deviations[0].kl < trial.options.max_kl
-    assert trial.failures(blank) == {"kl"}
+    assert "kl" in trial.failures(blank)
     assert trial.failures(lambda y, _: 0.95 * y + 0.05 / 8) == set()
 
 
@@ -227,7 +227,7 @@ def test_a_language_models_offset_cannot_hide_its_errors(store):
     text = """g (int64[N,S] input_ids, int64[N,S] attention_mask) => (float[N,S,30] y) {
         e = Gather(t, input_ids) p = MatMul(e, head) y = Add(p, offset) }"""
     trial = Trial(store, text, sentences(), {"t": normal(30, 6), "head": normal(6, 30), "offset": np.float32([-100])})
-    assert trial.failures(lambda y, _: y[..., ::-1]) == {"kl"}
+    assert "kl" in trial.failures(lambda y, _: y[..., ::-1])
     assert trial.failures(lambda y, _: y + 50) == set()
 
 
@@ -244,7 +244,7 @@ def test_a_vocabulary_of_logits_is_compared_in_pieces(store):
 def test_a_good_output_cannot_hide_a_bad_one(store):
     text = "g (float[N,8] x) => (float[N,8] small, float[N,8] large) { small = Sigmoid(x) large = Mul(x, side) }"
     trial = Trial(store, text, {"x": X}, {"side": np.float32([1e6])})
-    assert trial.failures(lambda y, _: 0 * y) == {"sqnr", "worst_rows"}
+    assert trial.failures(lambda y, _: 0 * y) == {"sqnr", "worst_rows", "ruined_row"}
 
 
 def test_noise_where_fp32_gives_only_zeros_fails(store):

@@ -72,7 +72,7 @@ def test_each_rule_at_its_edge(trial, facts, failures):
 def test_a_model_of_nans_fails_with_finite_figures(store):
     trial = Trial(store, DENSE, {"x": X, "label": (X @ W).argmax(1)}, {"w": W, "b": B})
     verdict = verdict_on(trial, {"w": W * np.nan})
-    assert failed(verdict) == {"finite", "kl", "metric"}
+    assert failed(verdict) == {"finite", "kl", "sigmoid_kl", "ruined_row", "metric"}
     assert np.isfinite(list(verdict.metrics.values())).all()
 
 

@@ -18,6 +18,10 @@ from calibrant.evaluate.outputs import OutputLayout
 from calibrant.records import Record
 
 Outputs = Sequence[Array]
+# A loss of this many times the limit needs less proof: about 90% on one side, where the interval is of 95%.
+GROSS, GROSS_REACH = 3, 0.65
+# An interval narrower than this shows only that the rows hold no case of what could go wrong.
+NO_SPREAD = 1e-4
 
 
 class MetricChoice(Record):
@@ -53,7 +57,8 @@ class MetricResult(Record):
 
     def loses_more_than(self, share: float) -> bool:
         """Whether the loss is above the share, and is not chance."""
-        return self.loss > share and self.loss_low > 0
+        is_gross = self.loss > GROSS * share > 0 and self.loss > GROSS_REACH * (self.loss - self.loss_low)
+        return is_gross or (self.loss > share and self.loss_low > 0)
 
 
 class Scorer(ABC):
@@ -62,6 +67,8 @@ class Scorer(ABC):
     higher_is_better = True
     reads_classes = False
     """Whether its output holds class scores, which the gate then judges by their KL divergence."""
+    reads_tags = False
+    """Whether its output holds a score for each tag: logits are then judged through a sigmoid."""
     favours_base = False
     """Whether it takes the first model for the truth, and so cannot judge a challenger against a champion."""
 
@@ -101,6 +108,8 @@ class Scorer(ABC):
         low, high = sorted(bound / scale for bound in gap)
         if math.isnan(loss) or loss == math.inf:
             loss = low = high = math.inf
+        elif high - low < NO_SPREAD:
+            high += unseen_share(rows, self.choice.confidence)
         return MetricResult(
             name=self.choice.name,
             higher_is_better=self.choice.higher_is_better,
