@@ -28,7 +28,7 @@ Targets = Annotated[
 ]
 Precision = Annotated[
     str | None,
-    _option("--precision", "auto|static|dynamic|weights", "auto (the default) searches on this machine."),
+    _option("--precision", "NAME", "static, dynamic, blocks8 or weights. auto (the default) searches on this machine."),
 ]
 Out = Annotated[str | None, _option("--out", "FILE", "Where to write the model if it passes.")]
 Assignments = Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Any setting, such as gate.max_kl=0.01.")]

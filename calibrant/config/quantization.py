@@ -6,7 +6,7 @@ from pydantic import Field
 
 from calibrant.config.section import Section
 
-PrecisionSetting = Literal["auto", "static", "dynamic", "weights"]
+PrecisionSetting = Literal["auto", "static", "dynamic", "blocks8", "weights"]
 RangeMethod = Literal["auto", "minmax", "percentile", "mse", "entropy"]
 
 

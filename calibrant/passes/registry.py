@@ -35,6 +35,7 @@ REWRITING = dict(
         _built_in("canonical/remove-identities", needs=(Fact.OPSET, Fact.INITIALIZERS)),
         _built_in("canonical/simplify-shapes", needs=SHAPED),
         _built_in("canonical/merge-subexpressions", needs=(Fact.INITIALIZERS,)),
+        _built_in("canonical/tie-tables", needs=CANONICAL),
         _built_in("fusion/fuse-layernorm", needs=SHAPED),
         _built_in("fusion/fuse-gelu", needs=SHAPED),
         _built_in("fusion/fuse-hardswish", needs=SHAPED),

@@ -22,6 +22,8 @@ def obstacle(layer: Layer, fitted: Fitted, wanted: Precision) -> str:
         return layer.limit
     if wanted == DYNAMIC and layer.kind == "conv":
         return "a Conv with dynamic scales is slower than one in float"
+    if wanted.in_blocks:
+        return "" if (layer.weight, wanted) in fitted.weights else "only a dense layer of 32 inputs or more has blocks"
     if (layer.name, wanted) not in fitted.corrections:
         return UNREACHED
     return ""

@@ -25,7 +25,7 @@ class Spelling(NamedTuple):
 
 
 SPELLINGS = {
-    "operators": Spelling(("onnxruntime",), (False,), ("static", "dynamic", "weights"), names_kernels=True),
+    "operators": Spelling(("onnxruntime",), (False,), ("static", "dynamic", "blocks8", "weights"), names_kernels=True),
     "qdq": Spelling(tuple(RUNTIMES), (False, True), ("static", "weights"), names_kernels=False),
 }
 

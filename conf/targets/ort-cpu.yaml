@@ -6,4 +6,4 @@ symmetric: false
 saturates: true
 integer_chains: true
 skip_factors: true
-rungs: [static, dynamic, weights]
+rungs: [static, dynamic, blocks8, weights]

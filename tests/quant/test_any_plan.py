@@ -9,6 +9,7 @@ from support.random_graphs import random_model
 
 from calibrant.errors import InputError
 from calibrant.graph.node_runner import open_plainly
+from calibrant.quant.spec.precision import Precision
 from calibrant.runtime.ort import open_session, session_run
 from calibrant.search.ladder import obstacle
 from calibrant.search.switched_graph import SwitchedGraph
@@ -93,7 +94,9 @@ def random_precisions(engine, random):
     for layer in engine.planned.layers:
         wanted = "static" if layer.kind == "conv" else str(integer.get(layer.reads, "static"))
         wanted = str(random.choice([wanted, "weights", "float"], p=[0.7, 0.2, 0.1]))
-        precisions[layer.name] = "weights" if wanted != "float" and obstacle(layer, engine.fitted, wanted) else wanted
+        precisions[layer.name] = (
+            "weights" if wanted != "float" and obstacle(layer, engine.fitted, Precision(wanted)) else wanted
+        )
     return precisions
 
 

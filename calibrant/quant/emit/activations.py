@@ -56,7 +56,7 @@ class EightBit:
 
     def integers(self, index: int, value: ir.Value | None) -> ir.Value:
         if index not in self._integers:
-            normalized = self._normalize(index, value)
+            normalized = self.normalized(index, value)
             write, encoding = self._editor.after(normalized), self._encodings[index]
             if encoding.sides:
                 self._integers[index], self.token_scales[index] = quantize_tokens(write, normalized, encoding)
@@ -74,7 +74,7 @@ class EightBit:
         if value.graph is not reader.graph:
             # Runtimes fuse within one scope alone, and ONNX Runtime fails to load what it cannot fuse here.
             write, scales = self._editor.before(reader), self.scales(index)
-            return write("DequantizeLinear", write("QuantizeLinear", self._normalize(index, value), *scales), *scales)
+            return write("DequantizeLinear", write("QuantizeLinear", self.normalized(index, value), *scales), *scales)
         if index not in self._simulated:
             integers = self.integers(index, value)
             self._simulated[index] = self._editor.after(integers)("DequantizeLinear", integers, *self.scales(index))
@@ -133,7 +133,7 @@ class EightBit:
                     slot, write(self._simulated[index], self._plan.variables[index], self._encodings[index])
                 )
 
-    def _normalize(self, index: int, value: ir.Value | None) -> ir.Value:
+    def normalized(self, index: int, value: ir.Value | None) -> ir.Value:
         assert value is not None
         if index not in self._normalized:
             variable, encoding = self._plan.variables[index], self._encodings[index]

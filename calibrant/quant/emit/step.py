@@ -8,6 +8,7 @@ from calibrant.graph.edit import Editor
 from calibrant.graph.scopes import input_at, is_op
 from calibrant.passes.canonical.remove_dead_code import remove_dead_code
 from calibrant.quant.emit.activations import EightBit
+from calibrant.quant.emit.blocks import HeldBlocks
 from calibrant.quant.emit.emitters import EMITTERS
 from calibrant.quant.emit.layers import Site, float_operator
 from calibrant.quant.emit.weights import HeldWeight, variant_for
@@ -19,7 +20,7 @@ from calibrant.quant.spec.encoding import Encoding
 from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.matrices import along_outputs
 from calibrant.quant.spec.plan import Layer, Plan
-from calibrant.quant.spec.precision import DYNAMIC, STATIC, WEIGHTS, Precisions
+from calibrant.quant.spec.precision import STATIC, WEIGHTS, Precisions
 from calibrant.quant.spec.tags import note_rescaled, tag
 from calibrant.records import Ref
 from calibrant.store.graphs import get_graph, put_graph
@@ -51,18 +52,20 @@ class _Rewriter:
         self.plan, self.fitted, self.precisions, self.target = plan, fitted, precisions, target
         self.editor, self.emitter = Editor(model), EMITTERS[target.spelling]
         self.region = integer_region(plan, precisions, fitted.encodings, chains=target.integer_chains)
-        dynamic = {
-            layer.source: fitted.dynamic[layer.source] for layer in plan.layers if precisions[layer.name] == DYNAMIC
+        encodings = fitted.encodings | {
+            layer.source: fitted.encoding(layer.source, precisions[layer.name])
+            for layer in plan.layers
+            if precisions[layer.name].is_integer
         }
-        encodings, expand = fitted.encodings | dynamic, self.emitter.float_weight
         self.eight_bit = EightBit(self.editor, plan, encodings, self.emitter.quantize, signed=target.symmetric)
         self.values, self.nodes = self.eight_bit.values, self.eight_bit.nodes
         self.weights = {
-            name: HeldWeight(
-                store, self.editor, expand, users[0], fitted.weights[name, variant_for(fitted, users, precisions)]
+            name: (HeldBlocks if rounded.block else HeldWeight)(
+                store, self.editor, self.emitter.float_weight, users[0], rounded
             )
             for name, users in plan.users().items()
             if any(precisions[layer.name].is_quantized for layer in users)
+            for rounded in [fitted.weights[name, variant_for(fitted, users, precisions)]]
         }
         self.biases = {
             layer.name: bias_of(self.nodes[layer.node], layer.shape[layer.axis])[0]
@@ -144,6 +147,8 @@ class _Rewriter:
             self.editor.take_over(node.outputs[0], rows)
         elif layer.kind in ("table", "stored"):
             node.replace_input_with(layer.slot, self.weights[layer.weight].floats)
+        elif precision.in_blocks and isinstance(blocks := self.weights[layer.weight], HeldBlocks):
+            blocks.multiply(self._site(layer), self.eight_bit.normalized(layer.source, node.inputs[0]))
         elif precision.is_integer:
             self.emitter.integer_layer(self._site(layer), self.weights[layer.weight], self.eight_bit)
         else:

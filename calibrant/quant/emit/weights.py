@@ -7,8 +7,10 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from calibrant.arrays import Floats
+from calibrant.arrays import Array, Floats
 from calibrant.graph.edit import Cursor, Editor
+from calibrant.quant.spec.blocks import from_blocks, unpack, width_of
+from calibrant.quant.spec.encoding import MIDDLE
 from calibrant.quant.spec.fit import Fitted, Rounded
 from calibrant.quant.spec.matrices import along_inputs, along_outputs
 from calibrant.quant.spec.plan import Layer
@@ -31,7 +33,24 @@ def multipliers(owner: Layer, rounded: Rounded) -> list[Floats]:
     return [along_outputs(owner, rounded.scales), *factors]
 
 
+def read_grid(store: Store, owner: Layer, rounded: Rounded) -> tuple[Floats, Array | None]:
+    """A block-wise weight's scales, and its packed zero points if it has any. Each output has a row."""
+    assert rounded.block_scales
+    outputs, packed = owner.shape[owner.axis], rounded.zero_points
+    scales = np.fromfile(store.path(rounded.block_scales), np.float32).reshape(outputs, -1)
+    return scales, np.fromfile(store.path(packed), np.uint8).reshape(outputs, -1) if packed else None
+
+
 def restore(store: Store, owner: Layer, rounded: Rounded) -> Floats:
+    if rounded.block:
+        (scales, packed), bits = read_grid(store, owner, rounded), rounded.variant.bits
+        levels = np.fromfile(store.path(rounded.integers), np.uint8).reshape(*scales.shape, -1)
+        blocks = unpack(levels, bits, rounded.block).astype(np.float32)
+        blocks -= MIDDLE if packed is None else unpack(packed, bits, scales.shape[1])[..., None]
+        blocks *= scales[..., None]
+        rows = from_blocks(blocks, width_of(owner))
+        rows /= rounded.factors if rounded.factors.size else 1
+        return np.ascontiguousarray(np.moveaxis(rows, 0, owner.axis))
     weight = np.fromfile(store.path(rounded.integers), np.int8).reshape(owner.shape).astype(np.float32)
     for multiplier in multipliers(owner, rounded):
         weight *= multiplier

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from calibrant.arrays import Floats
-from calibrant.config.quantization import FitOptions, PrecisionSetting
+from calibrant.config.quantization import FitOptions
 from calibrant.graph.constants import constant_of
 from calibrant.graph.scopes import values_by_name, walk
 from calibrant.quant.calibrate.sampling import SampledValues
@@ -26,11 +26,11 @@ class FitContext:
         plan: Ref,
         statistics: Ref,
         target: Target,
-        setting: PrecisionSetting,
+        precisions: tuple[Precision, ...],
         options: FitOptions,
     ):
         self.store, self.target, self.options = store, target, options
-        self.precisions = tuple(map(Precision, target.precisions if setting == "auto" else (setting,)))
+        self.precisions = precisions
         self.plan, self.statistics = Plan.get(store, plan), Statistics.get(store, statistics)
         self.ranges = get_ranges(store, self.statistics.ranges)
         model = get_graph(store, graph)

@@ -12,7 +12,7 @@ from calibrant.quant.fit.tails import token_weights
 from calibrant.quant.spec.encoding import Encodings
 from calibrant.quant.spec.matrices import group_samples, per_row, row_blocks
 from calibrant.quant.spec.plan import Layer
-from calibrant.quant.spec.precision import STATIC, Precision
+from calibrant.quant.spec.precision import BLOCKS8, STATIC, Precision
 
 # A covariance's cost grows with its square, so errors are passed on within blocks of rows.
 GPTQ_ROWS = {"conv": 576, "dense": 1536}
@@ -43,6 +43,8 @@ def study_inputs(
     scales = np.broadcast_to(deviation.mean(1, keepdims=True) / 32 + 1e-12, deviation.shape)
     if encoding := encodings[STATIC].get(layers[0].source):
         scales = per_row(layers[0], encoding.channel_scales)
+    elif encoding := encodings[BLOCKS8].get(layers[0].source):
+        scales = encoding.factors[None] * ((deviation / encoding.factors).mean() / 32 + 1e-12)
     pooled = samples[0] if len(samples) == 1 else np.concatenate(samples, 1)
     return list(inputs), prepare_gptq(pooled, scales, blocks, None if has_bias else inputs[0].mean)
 

@@ -4,6 +4,7 @@ Without VNNI, x86 kernels add the products of rows 2i and 2i+1 in 16 bits. With 
 saturate while each pair's positive weights sum to at most 128, and its negative ones to at least -128.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -116,32 +117,43 @@ def round_nearest(ideal: Floats, bound: Bound) -> NDArray[np.int8]:
 
 
 def round_gptq(ideal: Floats, bound: Bound, gptq: Gptq, factors: Floats) -> NDArray[np.int8]:
+    """For weights that are already in units of their scale."""
+    limit = np.float32(_LIMITS[bound])
+
+    def snap(rows: Floats, row: int) -> None:
+        rounded = rows[:, row]
+        np.rint(rounded, out=rounded)
+        np.minimum(rounded, limit, out=rounded)
+        np.maximum(rounded, -limit, out=rounded)
+        if bound == "pairs" and row % 2:
+            _fit_beside(rounded, rows[:, row - 1])
+
+    return feed_back(ideal, gptq, factors, snap).astype(np.int8)
+
+
+def feed_back(ideal: Floats, gptq: Gptq, factors: Floats, snap: Callable[[Floats, int], None]) -> Floats:
     """Rounds row by row, so that each row makes up for the errors before it (the LDL form of GPTQ).
 
-    `factors`, [groups, row], is what each row of the weight was multiplied by to give `ideal`.
+    `factors`, [groups, row], is what each row of the weight was multiplied by to give `ideal`. `snap` rounds one row
+    of [groups x block, row in `gptq.order`, output], in place.
     """
     size = gptq.order.shape[1]
     errors = ideal.take(gptq.order, 1).reshape(-1, size, ideal.shape[2])
     factors = factors[:, gptq.order].reshape(-1, size)
-    integers = np.empty(ideal.shape, np.int8)
-    limit = np.float32(_LIMITS[bound])
+    rows = errors.copy()
     for start in range(0, size, _ROWS_AT_ONCE):
         stop = min(start + _ROWS_AT_ONCE, size)
         gains = gptq.gains[:, start:stop, :stop] * factors[:, start:stop, None]
         gains /= factors[:, None, :stop]
-        rows = errors[:, start:stop] + gains[:, :, :start] @ errors[:, :start]
+        rows[:, start:stop] += gains[:, :, :start] @ errors[:, :start]
         for row in range(start, stop):
             at = row - start
-            rounded = rows[:, at : at + 1]
-            rounded += gains[:, at : at + 1, start:row] @ errors[:, start:row]
-            np.rint(rounded, out=rounded)
-            np.minimum(rounded, limit, out=rounded)
-            np.maximum(rounded, -limit, out=rounded)
-            if bound == "pairs" and row % 2:
-                _fit_beside(rounded, rows[:, at - 1 : at])
-            errors[:, row : row + 1] -= rounded
-        integers[:, gptq.order[:, start:stop].reshape(-1)] = rows.reshape(len(ideal), -1, ideal.shape[2])
-    return integers
+            rows[:, row : row + 1] += gains[:, at : at + 1, start:row] @ errors[:, start:row]
+            snap(rows, row)
+            errors[:, row] -= rows[:, row]
+    rounded = errors.reshape(ideal.shape)
+    rounded[:, gptq.order.reshape(-1)] = rows.reshape(ideal.shape)
+    return rounded
 
 
 def _fit_beside(second: Floats, first: Floats) -> None:

@@ -10,12 +10,13 @@ from calibrant.errors import InputError
 from calibrant.progress import track
 from calibrant.quant.fit.activations import encode_group
 from calibrant.quant.fit.context import FitContext
+from calibrant.quant.fit.per_block import encode_blocks
 from calibrant.quant.fit.weights import fit_weights
-from calibrant.quant.plan.scale_groups import find_scale_groups
+from calibrant.quant.plan.scale_groups import ScaleGroup, find_scale_groups
 from calibrant.quant.spec.encoding import Encodings
 from calibrant.quant.spec.fit import put_fit
 from calibrant.quant.spec.plan import Layer
-from calibrant.quant.spec.precision import DYNAMIC, STATIC, WEIGHTS
+from calibrant.quant.spec.precision import BLOCKS4, BLOCKS8, DYNAMIC, STATIC, TABLE4, WEIGHTS, Precision
 from calibrant.records import Ref
 from calibrant.runtime.workers import in_parallel
 from calibrant.store.objects import Store
@@ -31,20 +32,20 @@ def fit_layers(
     target: Target,
     precision: PrecisionSetting,
     options: FitOptions,
+    four_bits: bool = False,
 ) -> Ref:
+    """With `four_bits`, it fits what a limit on size chooses among, in place of what is fastest."""
     if precision not in ("auto", *target.precisions):
         raise InputError(
             f"The target {target.name} has no {precision} precision. It has: {', '.join(target.precisions)}."
         )
-    context = FitContext(store, graph, plan, statistics, target, precision, options)
-    scale_groups = [] if precision == WEIGHTS else find_scale_groups(context.plan, context.chain_ops)
+    context = FitContext(store, graph, plan, statistics, target, _precisions(target, precision, four_bits), options)
+    scale_groups = find_scale_groups(context.plan, context.chain_ops)
     batches = _by_input(context)
-    encodings: Encodings = {STATIC: {}, DYNAMIC: {}}
+    encodings: Encodings = {STATIC: {}, DYNAMIC: {}, BLOCKS8: {}, BLOCKS4: {}}
     # With one BLAS thread each, the result does not depend on the number of cores.
     with threadpool_limits(1):
-        for found in track(
-            in_parallel(partial(encode_group, context), scale_groups), "Choosing ranges", len(scale_groups)
-        ):
+        for found in track(in_parallel(partial(_encode, context), scale_groups), "Choosing ranges", len(scale_groups)):
             for kind, by_variable in found.items():
                 encodings[kind] |= by_variable
         fit = partial(fit_weights, context, encodings)
@@ -52,6 +53,19 @@ def fit_layers(
     weights = [each for rounded, _ in results for each in rounded]
     corrections = [each for _, found in results for each in found]
     return put_fit(store, context.plan, encodings, weights, corrections)
+
+
+def _precisions(target: Target, setting: PrecisionSetting, four_bits: bool) -> tuple[Precision, ...]:
+    if four_bits:
+        return (BLOCKS4, BLOCKS8, TABLE4, WEIGHTS) if BLOCKS8 in target.precisions else (WEIGHTS,)
+    return tuple(map(Precision, target.precisions if setting == "auto" else (setting,)))
+
+
+def _encode(context: FitContext, group: ScaleGroup) -> Encodings:
+    encodings = encode_group(context, group) if {STATIC, DYNAMIC} & {*context.precisions} else {}
+    if block_wise := [each for each in (BLOCKS4, BLOCKS8) if each in context.precisions]:
+        encodings |= dict.fromkeys(block_wise, encode_blocks(context, group))
+    return encodings
 
 
 def _by_input(context: FitContext) -> list[list[list[Layer]]]:

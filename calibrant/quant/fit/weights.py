@@ -1,26 +1,26 @@
-"""Fits weights to INT8, and works out what that does to the layers that use them."""
+"""Rounds weights, and works out what that does to the layers that use them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from calibrant.arrays import Floats
+from calibrant.quant.fit.block_rounding import SMALLEST_SCALE, round_blocks
 from calibrant.quant.fit.context import FitContext
 from calibrant.quant.fit.input_moments import InputMoments, study_inputs
 from calibrant.quant.fit.rounding import Bound, Gptq, choose_scales, round_gptq, round_nearest
 from calibrant.quant.plan.layers import bias_of
+from calibrant.quant.spec.blocks import BLOCKS, block_of, from_blocks, has_zero_points, pack, width_of
 from calibrant.quant.spec.encoding import Encoding, Encodings
 from calibrant.quant.spec.fit import BiasCorrection, Rounded
 from calibrant.quant.spec.matrices import from_matrices, per_row, row_channels, to_matrices
 from calibrant.quant.spec.plan import Layer
-from calibrant.quant.spec.precision import WEIGHTS, Precision
+from calibrant.quant.spec.precision import TABLE4, WEIGHTS, Precision
 from calibrant.store.graphs import put_array
 
 CHUNK_ELEMENTS = 1 << 22
-SMALLEST_SCALE = np.float32(1e-24)
 # A quarter of int32, which leaves room for the products and for bias correction.
 LARGEST_INTEGER_BIAS = 2.0**29
 
@@ -31,7 +31,7 @@ def fit_weights(
     """`batch` has the users of each weight. Several weights come together only if they have one and the same input."""
     observed = [layer for layer in batch[0] if context.is_reached(layer)]
     if not observed:
-        return [_round_blindly(context, layers[0]) for layers in batch], []
+        return [each for layers in batch for each in _blind_variants(context, encodings, layers[0])], []
     has_bias = all(layer.has_bias for layers in batch for layer in layers)
     inputs, gptq = study_inputs(context, observed, encodings, has_bias=has_bias)
     variance = np.mean([each.variance for each in inputs], 0) if gptq is None else gptq.residual
@@ -40,17 +40,30 @@ def fit_weights(
         users = observed if len(batch) == 1 else layers
         matrices = to_matrices(users[0], context.weight(users[0]))
         for variant, factors, floor in _variants(context, encodings, users, matrices, inputs[0]):
-            bound: Bound = "8-bit" if variant == WEIGHTS else context.bound(users[0])
-            rows = per_row(users[0], factors)
-            integers, scales = _round(matrices, rows, bound, floor, variance, gptq)
-            stored = put_array(context.store, from_matrices(users[0], integers))
-            kept = factors if (factors != 1).any() else factors[:0]
-            weights.append(Rounded(users[0].weight, variant, stored, scales.reshape(-1), kept))
+            if variant.in_blocks:
+                rounded, restored = _in_blocks(context, users[0], variant, matrices, factors, variance, gptq)
+            else:
+                rounded, restored = _by_output(context, users[0], variant, matrices, factors, floor, variance, gptq)
+            weights.append(rounded)
             for layer, seen in zip(users, inputs, strict=True):
                 encoding = encodings.get(variant, {}).get(layer.source)
-                restored = _Restored(matrices, integers, scales, rows)
                 corrections.append(_correction(context, layer, variant, encoding, seen, variance, restored))
     return weights, corrections
+
+
+def _blind_variants(context: FitContext, encodings: Encodings, layer: Layer) -> Iterator[Rounded]:
+    """Block-wise kernels need no ranges, so they can run a layer that the data never reached."""
+    yield _round_blindly(context, layer)
+    factors = {
+        precision: by_variable[layer.source].factors
+        for precision, by_variable in encodings.items()
+        if precision.in_blocks and layer.reads in by_variable
+    }
+    if layer.kind == "table" and TABLE4 in context.precisions and width_of(layer) >= min(BLOCKS):
+        factors[TABLE4] = np.ones(width_of(layer), np.float32)
+    for precision, each in factors.items():
+        matrix = np.moveaxis(context.weight(layer), layer.axis, 1)
+        yield _in_blocks(context, layer, precision, matrix[None], each, np.square(each)[None], None)[0]
 
 
 def _round_blindly(context: FitContext, layer: Layer) -> Rounded:
@@ -103,9 +116,74 @@ def _storage_factors(context: FitContext, layer: Layer, matrices: Floats, inputs
     return np.asarray(factors / np.median(factors), np.float32)
 
 
-def _round(
-    matrices: Floats, factors: Floats, bound: Bound, floor: Floats, variance: Floats, gptq: Gptq | None
-) -> tuple[NDArray[np.int8], Floats]:
+@dataclass(frozen=True)
+class _Restored:
+    source: Floats
+    factors: Floats
+    """[groups, row]"""
+    columns: Callable[[slice], Floats]
+    """Some outputs of the rounded weight, with the factors in it. It is never held in float as a whole."""
+    square_steps: Floats
+    """For each row, summed over the outputs."""
+
+    def times(self, vectors: Floats) -> Floats:
+        """[groups, vector, row] by the rounded weight."""
+        scaled, parts = vectors / self.factors[:, None], _chunks(self.source.shape[2], self.factors.size)
+        return np.concatenate([scaled @ self.columns(part) for part in parts], 2)
+
+
+def _in_blocks(
+    context: FitContext,
+    layer: Layer,
+    variant: Precision,
+    matrices: Floats,
+    factors: Floats,
+    variance: Floats,
+    gptq: Gptq | None,
+) -> tuple[Rounded, _Restored]:
+    width, outputs = matrices.shape[1:]
+    block, loudness = block_of(width), variance[0] / np.square(factors)
+    levels = np.empty((outputs, math.ceil(width / block), block), np.uint8)
+    scales, zero_points = np.empty((2, *levels.shape[:2], 1), np.float32)
+    for part in _chunks(outputs, width):
+        ideal = np.multiply(matrices[0, :, part], factors[:, None], order="C")
+        levels[part], grid = round_blocks(ideal, variant, block, loudness, gptq, factors)
+        scales[part], zero_points[part] = grid.scales, grid.zero_points
+    store, bits = context.store, variant.bits
+    rounded = Rounded(
+        layer.weight,
+        variant,
+        put_array(store, pack(levels, bits)),
+        factors[:0],
+        _unless_plain(factors),
+        block,
+        put_array(store, scales),
+        put_array(store, pack(zero_points[..., 0], bits)) if has_zero_points(variant) else None,
+    )
+    return rounded, _Restored(
+        matrices,
+        factors[None],
+        lambda part: from_blocks((levels[part] - zero_points[part]) * scales[part], width).T[None],
+        np.square(scales).sum((0, 2)).repeat(block)[None, :width],
+    )
+
+
+def _unless_plain(factors: Floats) -> Floats:
+    return factors if (factors != 1).any() else factors[:0]
+
+
+def _by_output(
+    context: FitContext,
+    layer: Layer,
+    variant: Precision,
+    matrices: Floats,
+    by_channel: Floats,
+    floor: Floats,
+    variance: Floats,
+    gptq: Gptq | None,
+) -> tuple[Rounded, _Restored]:
+    bound: Bound = "8-bit" if variant == WEIGHTS else context.bound(layer)
+    factors = per_row(layer, by_channel)
     integers, scales = np.empty(matrices.shape, np.int8), floor.copy()
     for part in _chunks(matrices.shape[2], factors.size):
         ideal = np.multiply(matrices[:, :, part], factors[:, :, None], order="C")
@@ -113,22 +191,10 @@ def _round(
         ideal /= scales[:, :, part]
         rounded = round_nearest(ideal, bound) if gptq is None else round_gptq(ideal, bound, gptq, factors)
         integers[:, :, part] = rounded
-    return integers, scales
-
-
-@dataclass(frozen=True)
-class _Restored:
-    source: Floats
-    integers: NDArray[np.int8]
-    scales: Floats
-    factors: Floats
-
-    def times(self, vectors: Floats) -> Floats:
-        """[groups, vector, row] by the rounded weight, which is never held in float as a whole."""
-        parts = _chunks(self.integers.shape[2], self.factors.size)
-        scaled = vectors / self.factors[:, None]
-        products = [scaled @ self.integers[:, :, part].astype(np.float32) for part in parts]
-        return np.asarray(np.concatenate(products, 2) * self.scales)
+    stored = put_array(context.store, from_matrices(layer, integers))
+    return Rounded(layer.weight, variant, stored, scales.reshape(-1), _unless_plain(by_channel)), _Restored(
+        matrices, factors, lambda part: integers[:, :, part] * scales[:, :, part], np.square(scales).sum(2)
+    )
 
 
 def _correction(
@@ -149,7 +215,7 @@ def _correction(
     correcting = gain * context.options.bias_correction
     gains = np.einsum("gkn,gkn->gk", weight.source, weight.source)
     power = float(np.vdot(gains, inputs.variance)) + 1e-30
-    weight_noise = np.square(weight.scales).sum((1, 2)) @ (uncancelled / np.square(weight.factors)).sum(1) / 12
+    weight_noise = (weight.square_steps * uncancelled / np.square(weight.factors)).sum() / 12
     return BiasCorrection(
         layer.name,
         variant,

@@ -81,7 +81,7 @@ def _trace(value: ir.Value, variable: Variable, layers: Mapping[str, Layer], rea
 
 def _scales_channels(node: ir.Node, channels: int) -> bool:
     """Whether the node ends by multiplying each channel by a constant, and perhaps adding another."""
-    if is_op(node, "LayerNormalization", "RMSNormalization"):
+    if is_op(node, "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"):
         return all(each is None or weight_shape(each) == (channels,) for each in node.inputs[1:])
     return is_op(node, "Mul") and {weight_shape(each) for each in node.inputs if tensor_of(each) is not None} == {
         (channels,)

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from calibrant.arrays import Floats
+from calibrant.quant.spec.blocks import from_blocks, in_blocks
 from calibrant.quant.spec.plan import Plan, Variable
 from calibrant.quant.spec.precision import Precision
 from calibrant.records import Ref
@@ -38,6 +39,8 @@ class Encoding:
 
     `scale` is then the least that a token gets.
     """
+    block: int = 0
+    """If not 0, the kernel finds a scale for each block of this many channels of each token."""
 
     @property
     def channel_scales(self) -> Floats:
@@ -70,7 +73,11 @@ class Encoding:
         """The values less what they are held as. `spread` shapes a figure for each channel like the values."""
         scales = spread(self.channel_scales)
         ideal = (values - spread(self.shifts)) / scales
-        if self.sides:
+        if self.block:
+            steps = np.abs(in_blocks(ideal, self.block)).max(-1, keepdims=True) / (MIDDLE - 1) + np.float32(1e-30)
+            growth = from_blocks(steps.repeat(self.block, -1), ideal.shape[-1])
+            ideal, scales = ideal / growth, scales * growth
+        elif self.sides:
             growth = np.maximum(ideal.max(-1, keepdims=True) / (TOP - self.zero_point), 1)
             if self.sides == 2:
                 growth = np.maximum(growth, ideal.min(-1, keepdims=True) / -self.zero_point)
@@ -81,7 +88,7 @@ class Encoding:
 
 
 Encodings = dict[Precision, dict[int, Encoding]]
-"""The `static` and `dynamic` ones, by variable."""
+"""Those of each integer precision, by variable."""
 
 SCHEMA = pa.schema(
     {
@@ -90,6 +97,7 @@ SCHEMA = pa.schema(
         "scale": pa.float32(),
         "zero_point": pa.uint8(),
         "sides": pa.uint8(),
+        "block": pa.int32(),
         "clip_low": pa.float32(),
         "clip_high": pa.float32(),
         "factors": pa.list_(pa.float32()),
@@ -115,7 +123,12 @@ def put_encodings(store: Store, plan: Plan, encodings: Mapping[int, Encoding]) -
 def get_encodings(store: Store, ref: Ref) -> dict[int, Encoding]:
     return {
         row["index"]: Encoding(
-            row["scale"], row["zero_point"], _floats(row["factors"]), _floats(row["shifts"]), row["sides"]
+            row["scale"],
+            row["zero_point"],
+            _floats(row["factors"]),
+            _floats(row["shifts"]),
+            row["sides"],
+            row.get("block", 0),
         )
         for row in get_table(store, ref).to_pylist()
     }

@@ -11,7 +11,7 @@ from pydantic import Field
 from calibrant.arrays import Floats
 from calibrant.quant.spec.encoding import Encoding, Encodings, get_encodings, put_encodings
 from calibrant.quant.spec.plan import Plan
-from calibrant.quant.spec.precision import DYNAMIC, STATIC, WEIGHTS, Precision
+from calibrant.quant.spec.precision import BLOCKS4, BLOCKS8, DYNAMIC, STATIC, Precision
 from calibrant.records import Ref
 from calibrant.store.documents import Document, get_table, put_table
 from calibrant.store.objects import Store
@@ -25,6 +25,8 @@ class Fit(Document):
     """Parquet, one row for each observed variable: see `encoding.SCHEMA`."""
     dynamic_scales: Ref
     """The same, for the inputs of dense layers with a scale for each token."""
+    block_scales: Ref | None = None
+    """The same, for those of block-wise layers."""
     weights: Ref
     """Parquet of `Rounded`."""
     corrections: Ref = Field(alias="effects")
@@ -41,10 +43,18 @@ class Rounded:
     variant: Precision
     """What it was rounded for. For an integer kernel it has its input's factors, and cannot saturate."""
     integers: Ref
-    """INT8, in the source's layout."""
+    """INT8, in the source's layout. Or block-wise: see `blocks.py`."""
     scales: Floats
+    """Empty if it is block-wise."""
     factors: Floats
     """Empty if there are none."""
+    block: int = 0
+    block_scales: Ref | None = None
+    zero_points: Ref | None = None
+
+    @property
+    def files(self) -> list[Ref]:
+        return [each for each in (self.integers, self.block_scales, self.zero_points) if each]
 
 
 @dataclass(frozen=True)
@@ -62,9 +72,7 @@ class BiasCorrection:
     """Predicted, as shares of the output's variance."""
 
     def bias(self, precision: Precision) -> Floats:
-        return (
-            self.weight_bias + (precision != WEIGHTS) * self.shift_bias + (precision == self.variant) * self.input_bias
-        )
+        return self.weight_bias + precision.is_integer * self.shift_bias + (precision == self.variant) * self.input_bias
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,7 @@ class Fitted:
 
     encodings: dict[int, Encoding]
     dynamic: dict[int, Encoding]
+    blocks: dict[int, Encoding]
     weights: dict[tuple[str, Precision], Rounded]
     corrections: dict[tuple[str, Precision], BiasCorrection]
 
@@ -82,9 +91,15 @@ class Fitted:
         return cls(
             get_encodings(store, fit.scales),
             get_encodings(store, fit.dynamic_scales),
+            get_encodings(store, fit.block_scales) if fit.block_scales else {},
             {(row["weight"], row["variant"]): Rounded(**row) for row in _rows(store, fit.weights)},
             {(row["layer"], row["variant"]): BiasCorrection(**row) for row in _rows(store, fit.corrections)},
         )
+
+    def encoding(self, variable: int, precision: Precision) -> Encoding:
+        return {STATIC: self.encodings, DYNAMIC: self.dynamic, BLOCKS8: self.blocks, BLOCKS4: self.blocks}[precision][
+            variable
+        ]
 
 
 def put_fit(
@@ -93,9 +108,10 @@ def put_fit(
     return Fit(
         scales=put_encodings(store, plan, encodings[STATIC]),
         dynamic_scales=put_encodings(store, plan, encodings[DYNAMIC]),
+        block_scales=put_encodings(store, plan, encodings[BLOCKS8]),
         weights=_put_rows(store, Rounded, weights),
         corrections=_put_rows(store, BiasCorrection, corrections),
-        integers=tuple(dict.fromkeys(each.integers for each in weights)),
+        integers=tuple(dict.fromkeys(file for each in weights for file in each.files)),
     ).put(store)
 
 

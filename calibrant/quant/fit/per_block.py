@@ -1,0 +1,113 @@
+"""Chooses factors and shifts for inputs that MatMulNBits quantizes at run time, in blocks of each token.
+
+A block's largest value sets its step, in the inputs as in the weights. Factors trade one side's outliers for the
+other's, and take no range from calibration, so nothing is ever clipped.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibrant.arrays import Floats
+from calibrant.quant.fit.context import FitContext
+from calibrant.quant.fit.tails import token_weights
+from calibrant.quant.plan.scale_groups import ScaleGroup
+from calibrant.quant.spec.blocks import BLOCKS, block_of, from_blocks, in_blocks
+from calibrant.quant.spec.encoding import MIDDLE, Encoding
+from calibrant.quant.spec.matrices import to_matrices
+from calibrant.quant.spec.plan import Layer
+from calibrant.quant.spec.precision import BLOCKS4
+
+POSITIONS, OUTPUTS = 1024, 256
+ROUNDS = 8
+# Error feedback hides the rest of the weights' noise.
+WEIGHT_NOISE_LEFT = 0.5
+# What an extra operator at run time must save of the error.
+WORTH_FACTORS = 0.25
+# No channel is trusted to stay quieter than this share of the mean power.
+QUIETEST = 1e-3
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The inputs or the weights of a product."""
+
+    squares: Floats
+    """[sample, channel]"""
+    felt: Floats
+    """What a unit of noise in each channel costs: the power of the other side."""
+    block: int
+
+    def noise(self, gains: Floats) -> tuple[Floats, Floats]:
+        """With the squares multiplied by `gains`: the noise that each channel causes, and that which it suffers."""
+        squares = in_blocks(self.squares * gains, self.block)
+        largest = squares.max(-1, keepdims=True) + np.float32(1e-30)
+        # A soft maximum: a channel that nearly sets the step in this sample will set it in others.
+        shares = np.square(np.square(np.maximum(squares / largest, np.float32(1e-4))))
+        steps = np.einsum("pbk,pb->bk", shares, largest[..., 0] / shares.sum(-1)) / len(squares)
+        felt = in_blocks(self.felt / gains, self.block)
+        caused, suffered = steps * felt.sum(-1, keepdims=True), felt * steps.sum(-1, keepdims=True)
+        return from_blocks(caused, len(gains)), from_blocks(suffered, len(gains))
+
+
+def encode_blocks(context: FitContext, group: ScaleGroup) -> dict[int, Encoding]:
+    """The variables share weights, and so one encoding. It is plain if the data reached none of them."""
+    variables = [context.plan.variables[index] for index in group.slots]
+    if variables[0].axis != -1 or group.size < min(BLOCKS):
+        return {}
+    factors, shifts, block = np.ones(group.size, np.float32), np.zeros(group.size, np.float32), block_of(group.size)
+    layers = [layer for index in group.slots for layer in context.readers[index]]
+    if reached := [layer for layer in layers if context.is_reached(layer)]:
+        values = np.concatenate([context.sample(index).values for index in sorted({each.source for each in reached})])
+        values = values[:: len(values) // POSITIONS | 1]
+        weights = token_weights(values)
+        mean = weights @ values / np.float32(len(values))
+        # A layer that was not reached has no bias correction to give the shifts back.
+        if context.options.channel_shifts and reached == layers and all(each.free_shifts for each in variables):
+            shifts[:] = mean
+        if context.options.channel_factors:
+            variance = _floored(weights @ np.square(values - mean) / np.float32(len(values)))
+            outputs, gains = _outputs(context, reached, variance)
+            coarseness = WEIGHT_NOISE_LEFT * (256 if BLOCKS4 in context.precisions else 1)
+            best, saved = _balance(
+                _Side(np.square(values - shifts) * weights[:, None], gains, block),
+                _Side(outputs, variance * np.float32(coarseness), block),
+            )
+            if saved > WORTH_FACTORS * (not all(each.free_factors for each in variables)):
+                factors = best
+    return dict.fromkeys(group.slots, Encoding(1, MIDDLE, factors, shifts, block=block))
+
+
+def _outputs(context: FitContext, layers: list[Layer], variance: Floats) -> tuple[Floats, Floats]:
+    """The squared weights of some outputs, and each channel's gain, both as shares of their layer's output variance."""
+    some, gains = [], np.zeros_like(variance)
+    distinct = {layer.weight: layer for layer in layers}.values()
+    for layer in distinct:
+        [matrix] = to_matrices(layer, context.weight(layer))
+        gain = np.einsum("kn,kn->k", matrix, matrix)
+        power = gain @ variance + np.float32(1e-30)
+        picked = np.linspace(0, matrix.shape[1] - 1, OUTPUTS).astype(np.intp)
+        some.append(np.square(matrix.T[picked]) * np.float32(matrix.shape[1] * len(distinct)) / power)
+        gains += gain / power
+    return np.concatenate(some), _floored(gains)
+
+
+def _floored(powers: Floats) -> Floats:
+    return np.asarray(powers + powers.mean() * np.float32(QUIETEST) + np.float32(1e-20))
+
+
+def _balance(inputs: _Side, weights: _Side) -> tuple[Floats, float]:
+    """The factors under which no channel causes more noise than it suffers, and the share of noise that they save."""
+
+    def slopes(squares: Floats) -> tuple[Floats, Floats]:
+        """The noise that grows with each channel's factor, and that which shrinks. Either sums to the whole."""
+        (by_input, of_input), (by_weight, of_weight) = inputs.noise(1 / squares), weights.noise(squares)
+        return of_input + by_weight + np.float32(1e-30), by_input + of_weight + np.float32(1e-30)
+
+    squares = np.sqrt(_floored(inputs.squares.mean(0))) / np.sqrt(inputs.felt)
+    for _ in range(ROUNDS):
+        squares /= np.median(squares)
+        growing, shrinking = slopes(squares)
+        squares *= np.clip(shrinking / growing, 1 / 16, 16) ** np.float32(0.2)
+    squares /= np.median(squares)
+    return np.sqrt(squares), float(1 - slopes(squares)[0].sum() / slopes(np.ones_like(squares))[0].sum())
