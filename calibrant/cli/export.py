@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from calibrant.cli.options import Home, Json
+from calibrant.cli.options import Home, Json, opened_home
 from calibrant.cli.printing import print_json
 from calibrant.errors import printable
 
@@ -26,10 +26,9 @@ def export(
 
     A model that did not pass the gate is refused with exit code 3.
     """
-    from calibrant.config.loading import resolve_home
     from calibrant.inspection import exporting
 
-    done = exporting.export(ref, resolve_home(home), out and out.expanduser(), allow_failed=allow_failed)
+    done = exporting.export(ref, opened_home(home), out and out.expanduser(), allow_failed=allow_failed)
     if done.warning:
         print(f"Warning: {printable(done.warning)}", file=sys.stderr)
     if as_json:

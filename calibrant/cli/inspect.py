@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from calibrant.cli.options import Home, Json
+from calibrant.cli.options import Home, Json, opened_home
 from calibrant.cli.printing import print_json
 
 
@@ -23,10 +23,9 @@ def inspect(
     Without REF, list the home's runs.
     """
     from calibrant.cli.views import show
-    from calibrant.config.loading import resolve_home
     from calibrant.inspection.describing import describe
 
-    kind, facts = describe(ref, resolve_home(home))
+    kind, facts = describe(ref, opened_home(home))
     if as_json:
         print_json(facts, status="inspected", kind=kind)
     else:

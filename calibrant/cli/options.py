@@ -12,3 +12,13 @@ Home = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output, whatever happens.")]
+
+
+def opened_home(option: Path | None) -> Path:
+    """Any command makes a moved home's registered models load again."""
+    from calibrant.config.loading import resolve_home
+    from calibrant.tracking.relocation import follow_home
+
+    home = resolve_home(option)
+    follow_home(home)
+    return home

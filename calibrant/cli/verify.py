@@ -4,15 +4,14 @@ import json
 
 import typer
 
-from calibrant.cli.options import Home, Json
+from calibrant.cli.options import Home, Json, opened_home
 
 
 def verify(home: Home = None, as_json: Json = False) -> None:
     """Check every artifact against its name. Exits with 1 if one is damaged or missing."""
-    from calibrant.config.loading import resolve_home
     from calibrant.store.verify import existing_store, verify_store
 
-    found = verify_store(existing_store(resolve_home(home)))
+    found = verify_store(existing_store(opened_home(home)))
     problems = {"damaged": list(map(str, found.damaged)), "missing": list(map(str, found.missing))}
     is_sound = not any(problems.values())
     summary = f"Checked {found.checked} artifacts ({found.checked_bytes / 1e6:.1f} MB): " + (

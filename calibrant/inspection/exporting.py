@@ -11,8 +11,9 @@ from calibrant.modelio.load import model_files
 from calibrant.records import Record
 from calibrant.report.account import Account
 from calibrant.report.page import render_page
-from calibrant.store.objects import Store
+from calibrant.store.objects import Store, file_digest
 from calibrant.store.runs import RunRecord, all_runs
+from calibrant.store.steps import all_steps
 
 
 class Export(Record):
@@ -76,6 +77,9 @@ def _check_out(store: Store, out: Path) -> None:
     if out.is_file():
         if out.suffix.lower() not in (".onnx", ".html"):
             raise InputError(f"--out {out} exists, and is neither a model nor a report. Name another file.")
+        # By content too: the source may have moved with its project.
+        read = {digest for step in all_steps(store) if step.name == "load-model" for digest in step.inputs["sha256"]}
+        sources += [out] if file_digest(out) in read else []
         for model in {run.model for run in all_runs(store)}:
             with suppress(InputError):
                 sources += model_files(Path(model))

@@ -18,6 +18,7 @@ from calibrant.store.runs import RunRecord, all_runs
 from calibrant.store.verify import existing_store, stored_refs
 from calibrant.tracking.process import Tracker
 from calibrant.tracking.registry import fetch_model, find_alias
+from calibrant.tracking.relocation import writable_home
 
 Found = TypeVar("Found")
 
@@ -63,7 +64,7 @@ class Artifact:
 
 def resolve(text: str, home: Path) -> Path | StoredRun | Artifact:
     if text.startswith(REGISTRY):
-        with closing(Tracker(home)) as tracker:
+        with closing(Tracker(writable_home(home))) as tracker:
             return tracker.call(fetch_model, uri=text)
     path = Path(text).expanduser()
     if text.startswith(SCHEME):
@@ -86,7 +87,7 @@ def registered_run(uri: str, home: Path) -> StoredRun:
     name, _, alias = uri.removeprefix(REGISTRY).partition("@")
     if not alias:
         raise InputError(f"Name a registered model by its alias, such as {REGISTRY}{name.partition('/')[0]}@champion.")
-    with closing(Tracker(home)) as tracker:
+    with closing(Tracker(writable_home(home))) as tracker:
         version = tracker.call(find_alias, name=name, alias=alias)
     runs = [run for run in all_runs(store) if version and run.id == version.run_id]
     if not runs:

@@ -1,6 +1,8 @@
 """The server's side of `children.server_child`: answer this machine's clients, and end with the parent."""
 
+import base64
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -13,6 +15,10 @@ if TYPE_CHECKING:
 
 LOCAL_NAMES = (b"127.0.0.1", b"localhost")
 GRACE_SECONDS = 15
+LOGIN_ADVICE = (
+    "Log in with the user:password in the home's prefect/secret. "
+    "MLflow's client reads them from MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+)
 
 
 def end_with_parent() -> None:
@@ -39,19 +45,30 @@ def is_local(headers: dict[bytes, bytes]) -> bool:
     )
 
 
-def answer_requests(app: "ASGIApp") -> None:
-    """Serves the app, until told to stop, on the socket that the first argument names."""
+def has_login(headers: dict[bytes, bytes], login: str) -> bool:
+    return secrets.compare_digest(headers.get(b"authorization", b""), b"Basic " + base64.b64encode(login.encode()))
+
+
+def answer_requests(app: "ASGIApp", login: str | None = None) -> None:
+    """Serves the app, until told to stop, on the socket that the first argument names.
+
+    `login` is the `user:password` to ask for, if the app does not ask by itself.
+    """
     import uvicorn
     from starlette.responses import PlainTextResponse
     from starlette.websockets import WebSocketClose
 
     async def guarded(scope: "Scope", receive: "Receive", send: "Send") -> None:
-        if scope["type"] == "lifespan" or is_local(dict(scope["headers"])):
-            await app(scope, receive, send)
-        elif scope["type"] == "websocket":
-            await WebSocketClose()(scope, receive, send)
-        else:
-            await PlainTextResponse("This server does not answer other sites' pages.", 403)(scope, receive, send)
+        answer = app
+        if scope["type"] != "lifespan":
+            headers = dict(scope["headers"])
+            if not is_local(headers):
+                answer = PlainTextResponse("This server does not answer other sites' pages.", 403)
+            elif login and scope["path"] != "/health" and not has_login(headers, login):
+                answer = PlainTextResponse(LOGIN_ADVICE, 401, {"WWW-Authenticate": 'Basic realm="Calibrant"'})
+            if answer is not app and scope["type"] == "websocket":
+                answer = WebSocketClose()
+        await answer(scope, receive, send)
 
     config = uvicorn.Config(guarded, log_level="warning", lifespan="on", timeout_graceful_shutdown=3)
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from calibrant.records import Ref
@@ -16,8 +16,15 @@ class ClaimingStore(Store):
     def __init__(self, home: Path) -> None:
         super().__init__(home)
         self.claims, self.leases, self.sweep_lock = (self.root / name for name in ("claims", "leases", "gc.lock"))
-        self.claims.mkdir(exist_ok=True)
-        self.leases.mkdir(exist_ok=True)
+
+    def _make_folders(self) -> None:
+        super()._make_folders()
+        for name in ("claims", "leases"):
+            (self.root / name).mkdir(exist_ok=True)
+
+    def without_sweeps(self) -> AbstractContextManager[None]:
+        """`gc` waits for the block to end."""
+        return locked(self.sweep_lock, shared=True)
 
     @contextmanager
     def lease(self) -> Iterator[None]:
@@ -45,6 +52,24 @@ class ClaimingStore(Store):
 
     def _is_sound(self, ref: Ref) -> bool:
         # A sweep either sees the claim, or has ended before the artifact is looked for.
-        with locked(self.sweep_lock, shared=True):
+        with self.without_sweeps():
             (self.claims / Path(ref).name).touch()
         return super()._is_sound(ref)
+
+
+class ReadOnlyStore(ClaimingStore):
+    """A store that this user cannot write. It leaves no claims, so its owner's `gc` waits for a lease instead."""
+
+    def _make_folders(self) -> None:
+        pass
+
+    def without_sweeps(self) -> AbstractContextManager[None]:
+        return super().without_sweeps() if self.sweep_lock.exists() else nullcontext()
+
+    @contextmanager
+    def lease(self) -> Iterator[None]:
+        with self.without_sweeps():
+            yield
+
+    def _is_sound(self, ref: Ref) -> bool:
+        return Store._is_sound(self, ref)

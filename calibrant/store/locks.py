@@ -10,7 +10,7 @@ from typing import TextIO
 @contextmanager
 def locked(path: Path, *, shared: bool = False) -> Iterator[None]:
     """Waits for the lock on `path`, and holds it."""
-    with path.open("a+") as file:
+    with path.open("r" if shared and path.exists() else "a+") as file:
         fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield
 

@@ -1,11 +1,14 @@
 """Files named by the SHA-256 of their content."""
 
+import errno
 import hashlib
 import os
 import re
+import stat
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -19,16 +22,32 @@ HASHING_THREADS = min(os.cpu_count() or 1, 8)
 
 
 def claim_folder(folder: Path) -> Path:
-    """Makes and marks a subfolder of the home. A folder that someone else filled is never used."""
+    """Makes and marks a subfolder of the home, for its owner alone. One that someone else filled is never used."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
         raise InputError(f"Cannot make {folder}: {error.strerror}. Choose another home with --home.") from error
+    if is_read_only(folder):
+        raise InputError(f"{folder} cannot be written. Choose another home with --home.")
     # The marker is looked for last: a concurrent first run writes it before anything else.
     if any(folder.iterdir()) and not (folder / MARKER).exists():
         raise InputError(f"{folder} holds files that Calibrant did not write. Choose another home with --home.")
-    (folder / MARKER).touch()
+    if not (folder / MARKER).exists():
+        # An empty folder that was there already may be a volume that another user owns.
+        with suppress(PermissionError):
+            _withdraw(folder, stat.S_IRWXG | stat.S_IRWXO)
+        (folder / MARKER).touch()
     return folder
+
+
+def is_read_only(folder: Path) -> bool:
+    return os.access(folder, os.F_OK) and not os.access(folder, os.W_OK | os.X_OK)
+
+
+def _withdraw(path: Path, permissions: int) -> None:
+    path.chmod(stat.S_IMODE(path.stat().st_mode) & ~permissions)
 
 
 def file_digest(path: Path) -> str:
@@ -57,8 +76,12 @@ class Store:
 
     def __init__(self, home: Path) -> None:
         self.home = home.resolve()
-        self.root = claim_folder(self.home / "store")
+        self.root = self.home / "store"
         self.objects, self.steps, self.scratch = (self.root / name for name in ("objects", "steps", "scratch"))
+        self._make_folders()
+
+    def _make_folders(self) -> None:
+        claim_folder(self.root)
         for folder in (self.objects / "weights", self.steps, self.scratch):
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -106,7 +129,7 @@ class Store:
             ref = name(pending)
             if not self._is_sound(ref):
                 sync(pending)
-                pending.chmod(0o444)
+                _withdraw(pending, 0o222)
                 pending.replace(self.path(ref))
             return ref
         finally:

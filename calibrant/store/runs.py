@@ -76,4 +76,10 @@ def save_run(store: Store, record: RunRecord) -> None:
 def all_runs(store: Store) -> list[RunRecord]:
     """Oldest first."""
     records = (RunRecord.model_validate_json(path.read_bytes()) for path in runs_folder(store).glob("*.json"))
-    return sorted(records, key=lambda record: record.created)
+    return sorted((_placed_in(store, record) for record in records), key=lambda record: record.created)
+
+
+def _placed_in(store: Store, record: RunRecord) -> RunRecord:
+    """The home may have moved since the record was written."""
+    steps = tuple(use.model_copy(update={"path": store.path(use.artifact)}) for use in record.steps)
+    return record.model_copy(update={"steps": steps})

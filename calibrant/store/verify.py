@@ -9,9 +9,8 @@ from pydantic import ValidationError
 from calibrant import progress
 from calibrant.errors import InputError
 from calibrant.records import Ref
-from calibrant.store.claims import ClaimingStore
-from calibrant.store.locks import locked
-from calibrant.store.objects import MARKER, REF_PATTERN, Store, file_digest
+from calibrant.store.claims import ClaimingStore, ReadOnlyStore
+from calibrant.store.objects import MARKER, REF_PATTERN, Store, file_digest, is_read_only
 from calibrant.store.runs import RunRecord, runs_folder
 from calibrant.store.steps import all_steps, read_step
 
@@ -26,14 +25,18 @@ class Findings:
 
 
 def existing_store(home: Path) -> ClaimingStore:
-    if not (home / "store" / MARKER).exists():
+    try:
+        is_home = (home / "store" / MARKER).exists()
+    except PermissionError as error:
+        raise InputError(f"{home} is private to another user, who can open it with chmod.") from error
+    if not is_home:
         raise InputError(f"{home} is not a Calibrant home. Name one with --home or CALIBRANT_HOME.")
-    return ClaimingStore(home)
+    return ReadOnlyStore(home) if is_read_only(home / "store") else ClaimingStore(home)
 
 
 def stored_refs(store: Store) -> list[Ref]:
     """Only files with the names that the store gives."""
-    paths = (*store.objects.iterdir(), *(store.objects / "weights").iterdir())
+    paths = (*store.objects.glob("*"), *store.objects.glob("weights/*"))
     names = (path.relative_to(store.objects).as_posix() for path in paths if path.is_file())
     return sorted(Ref(name) for name in names if REF_PATTERN.fullmatch(name.encode(errors="replace")))
 
@@ -47,7 +50,7 @@ def read_run(path: Path) -> RunRecord | None:
 
 def verify_store(store: ClaimingStore) -> Findings:
     """Reads every byte and changes none. Runs go on meanwhile; `gc` waits."""
-    with locked(store.sweep_lock, shared=True), ThreadPoolExecutor(4) as pool:
+    with store.without_sweeps(), ThreadPoolExecutor(4) as pool:
         refs = stored_refs(store)
         matches = progress.track(pool.map(_matches_name, map(store.path, refs)), "verify", len(refs))
         sound = {ref for matched, ref in zip(matches, refs, strict=True) if matched}

@@ -8,7 +8,15 @@ from mlflow.exceptions import MlflowException
 
 from calibrant.errors import InputError
 from calibrant.store.locks import locked
-from calibrant.tracking.location import database_file, home_database, mlflow_folder, sqlite_uri, tracking_uri
+from calibrant.tracking.location import (
+    artifacts_folder,
+    database_file,
+    home_database,
+    mlflow_folder,
+    sqlite_uri,
+    tracking_uri,
+)
+from calibrant.tracking.relocation import follow_home
 
 
 def connect(home: Path) -> MlflowClient:
@@ -18,6 +26,7 @@ def connect(home: Path) -> MlflowClient:
     with locked(mlflow_folder(home) / "schema.lock"):
         if tracking_uri(home) == home_database(home) and not database_file(home).exists():
             _create_database(database_file(home))
+        follow_home(home)
         return MlflowClient()
 
 
@@ -36,7 +45,7 @@ def experiment_id(client: MlflowClient, home: Path, name: str) -> str:
         # A server chooses where artifacts go. Without one, MLflow would put them in the current folder.
         is_served = client.tracking_uri.startswith(("http", "databricks"))
         try:
-            location = None if is_served else (mlflow_folder(home) / "artifacts").as_uri()
+            location = None if is_served else artifacts_folder(home).as_uri()
             return str(client.create_experiment(name, location))
         except MlflowException:
             experiment = client.get_experiment_by_name(name)

@@ -18,6 +18,10 @@ def database_file(home: Path) -> Path:
     return home.resolve() / "mlflow" / "mlflow.db"
 
 
+def artifacts_folder(home: Path) -> Path:
+    return database_file(home).with_name("artifacts")
+
+
 def sqlite_uri(path: Path) -> str:
     return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
 

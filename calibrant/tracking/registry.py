@@ -9,6 +9,7 @@ from calibrant.errors import InputError, redact
 from calibrant.results import Champion
 from calibrant.store.objects import Store
 from calibrant.tracking.location import tracking_uri
+from calibrant.tracking.relocation import registrations_folder
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -82,14 +83,9 @@ def registered_runs(client: "MlflowClient", store: Store) -> list[str]:
     return [version.run_id for version in _versions(client) if version.run_id]
 
 
-def registrations_folder(store: Store) -> Path:
-    """For each run whose model was registered, a file that names the MLflow store."""
-    return store.root / "registered"
-
-
 def note_registration(store: Store, run_id: str, registry: str) -> None:
-    registrations_folder(store).mkdir(exist_ok=True)
-    (registrations_folder(store) / run_id).write_text(registry)
+    registrations_folder(store.home).mkdir(exist_ok=True)
+    (registrations_folder(store.home) / run_id).write_text(registry)
 
 
 def _versions(client: "MlflowClient", condition: str | None = None) -> Iterator["ModelVersion"]:

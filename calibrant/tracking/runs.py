@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 LONGEST_VALUE = 5000
+LONGEST_NAME = 250
 LONGEST_DIGEST = 32
+PLAIN_KEY = re.compile(r"\w[\w.-]{0,199}")
 
 unfinished: set[str] = set()
 # A name, a NumPy type and a shape. Not a `Port`, whose module imports ONNX.
@@ -75,7 +78,7 @@ def open_run(
         **{f"version.{library}": version for library, version in engine_versions().items()},
     }
     texts = {key: _text(value) for key, value in tags.items() if value}
-    run_id = client.create_run(experiment, int(started * 1000), texts, name).info.run_id
+    run_id = client.create_run(experiment, int(started * 1000), texts, name[:LONGEST_NAME]).info.run_id
     unfinished.add(run_id)
     client.log_batch(run_id, params=[Param(key, value) for key, value in _flattened(settings)])
     client.log_text(run_id, redact(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)), "job.yaml")
@@ -84,16 +87,14 @@ def open_run(
 
 def close_run(client: "MlflowClient", store: Store, *, run_id: str, outcome: Outcome, contents: Contents) -> str | None:
     """Gives the URI of the logged model, if there is one."""
-    from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, RunTag
+    from mlflow.entities import Metric, RunTag
 
     from calibrant.tracking.onnx_flavor import log_model
 
     tags = {"status": outcome.status, "error": outcome.error} | {f"digest.{k}": v for k, v in contents.digests.items()}
     client.log_batch(run_id, tags=[RunTag(f"calibrant.{key}", _text(value)) for key, value in tags.items() if value])
-    for name, path, use, rows in contents.datasets:
-        source, profile = json.dumps({"uri": str(path)}), json.dumps({"num_rows": rows})
-        dataset = Dataset(name, path.stem[:LONGEST_DIGEST], "local", source, profile=profile)
-        client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", use)])])
+    for dataset in contents.datasets:
+        log_dataset(client, run_id, *dataset)
     client.log_artifacts(run_id, str(contents.files))
     model_id = log_model(client, run_id, contents.model, outcome.target) if contents.model else None
     now, seconds = int(time.time() * 1000), sum(step.seconds for step in outcome.steps)
@@ -105,10 +106,24 @@ def close_run(client: "MlflowClient", store: Store, *, run_id: str, outcome: Out
     return model_id and f"models:/{model_id}"
 
 
+def log_dataset(client: "MlflowClient", run_id: str, name: str, path: Path, use: str, rows: int) -> None:
+    from mlflow.entities import Dataset, DatasetInput, InputTag
+    from mlflow.exceptions import MlflowException
+
+    source, profile = json.dumps({"uri": str(path)}), json.dumps({"num_rows": rows})
+    dataset = Dataset(name, path.stem[:LONGEST_DIGEST], "local", source, profile=profile)
+    inputs = [DatasetInput(dataset, [InputTag("mlflow.data.context", use)])]
+    try:
+        client.log_inputs(run_id, inputs)
+    except MlflowException:
+        # MLflow looks for the dataset and then inserts it. If another run came between, it is there now.
+        client.log_inputs(run_id, inputs)
+
+
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in settings.items():
-        # The keys of `kinds` are tensor names, which MLflow may refuse.
-        if isinstance(value, dict) and key != "kinds":
+        # A table whose keys MLflow may refuse, as it does the tensor name `x[0]`, is one parameter.
+        if isinstance(value, dict) and key != "kinds" and all(map(PLAIN_KEY.fullmatch, value)):
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, _text(value[0] if isinstance(value, list) and len(value) == 1 else value)

@@ -54,7 +54,7 @@ class Schedules:
                     await asyncio.to_thread(child.wait_until_ready)
                 runner, ids = await self._new_runner()
                 if self.store:
-                    await upkeep.recover(client, ids)
+                    await upkeep.recover(client, ids, self.store.home)
                 await upkeep.drop_backlog(client, ids)
                 asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._stop.set)
                 signal.signal(signal.SIGTERM, runner.handle_sigterm)

@@ -78,9 +78,9 @@ def deploy(timetable: Timetable, work_pool: str, tell: Tell) -> None:
 
 
 def _greeting(home: Path, names: list[str], prefect: Child | None, mlflow: Child | None) -> str:
-    own = prefect and f"{prefect.url} (log in with the line in {secret_file(home)})"
+    login = f"Log in with the user:password in {secret_file(home)}\n" if prefect or mlflow else ""
     return (
-        f"Prefect: {own or redact(os.environ['PREFECT_API_URL'])}\n"
+        f"Prefect: {prefect.url if prefect else redact(os.environ['PREFECT_API_URL'])}\n"
         f"MLflow:  {mlflow.url if mlflow else redact(tracking_uri(home))}\n"
-        f"Serving {', '.join(names) or 'no jobs'} from {home}. Ctrl-C stops."
+        f"{login}Serving {', '.join(names) or 'no jobs'} from {home}. Ctrl-C stops."
     )

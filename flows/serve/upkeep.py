@@ -1,6 +1,7 @@
 """Keeps the Prefect server's records true when processes are killed or runs fall behind."""
 
 from datetime import UTC, datetime
+from pathlib import Path
 from uuid import UUID
 
 from prefect.client.orchestration import PrefectClient
@@ -16,11 +17,15 @@ from calibrant.store.claims import ClaimingStore
 STARTED = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
 
 
-async def recover(client: PrefectClient, served: list[UUID]) -> None:
+async def recover(client: PrefectClient, served: list[UUID], home: Path) -> None:
     """After a `serve` that was killed, its runs seem to go on and to hold their slots, and its schedules are live."""
     for run in await _runs(client, [JOB_FLOW, GC_FLOW], {"state": STARTED}):
         if run.work_pool_id is None:
             await _crash(client, run)
+    # Runs that waited when the home was moved or copied would write to its old place.
+    for run in await _runs(client, [JOB_FLOW, GC_FLOW], {"state": {"type": {"any_": ["SCHEDULED"]}}}):
+        if run.work_pool_id is None and run.parameters.get("home") != str(home):
+            await client.delete_flow_run(run.id)
     for deployment in await client.read_deployments(flow_filter=_flows([JOB_FLOW, GC_FLOW])):
         if deployment.id in served and (limit := deployment.global_concurrency_limit):
             await client.update_global_concurrency_limit(limit.name, GlobalConcurrencyLimitUpdate(active_slots=0))

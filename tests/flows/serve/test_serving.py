@@ -134,10 +134,11 @@ def test_a_schedule_keeps_its_time_zone(service):
     assert nightly["schedules"][0]["schedule"]["timezone"] == "Asia/Tokyo"
 
 
-def test_prefect_needs_the_secret_and_neither_server_answers_other_sites(service):
-    prefect, mlflow = f"{service.addresses.prefect}/api/flows/filter", f"{service.addresses.mlflow}/health"
+def test_both_servers_need_the_secret_and_neither_answers_other_sites(service):
+    prefect, mlflow = f"{service.addresses.prefect}/api/flows/filter", f"{service.addresses.mlflow}/version"
     with httpx.Client(trust_env=False, timeout=120) as client:
         assert client.post(prefect).status_code == client.post(prefect, auth=("calibrant", "x")).status_code == 401
+        assert client.get(mlflow).status_code == 401
         client.auth = tuple(service.secret.split(":"))
         assert client.post(prefect).status_code == client.get(mlflow).status_code == 200
         for header in ({"Origin": "http://site.test"}, {"Host": "site.test"}, {"Sec-Fetch-Site": "cross-site"}):
@@ -187,6 +188,8 @@ def test_a_browser_gets_from_the_prefect_run_to_the_report_in_mlflow(service, pr
         wait_for_text(browser, f"Version 3 of {NAME} takes the alias champion")
         browser.save_screenshot(tmp_path / "summary.png")
         page = element(browser, f"a[href^='{service.addresses.mlflow}']").get_attribute("href")
+        # As if typed into the browser's own dialog, which Selenium cannot reach.
+        browser.get(f"{service.addresses.mlflow}/version".replace("://", f"://{service.secret}@"))
         browser.get(f"{page}/artifacts/report.html")
         frame = element(browser, "iframe")
         browser.switch_to.frame(frame)
