@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 # Labels that are no array of numbers: a transcript, a list of tags, or a table with a line for each box.
 RaggedLabels = Literal["text", "tags", "boxes"]
+TRANSCRIPT_NAMES = ("transcription", "transcript", "text", "sentence", "normalized_text")
 
 
 class MetricSpec(NamedTuple):

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from calibrant.config.section import Section
 
 Side = Annotated[int, Field(ge=1, le=16384)]
+SampleRate = Annotated[int, Field(ge=1000, le=384_000)]
 
 
 class ImageOptions(Section):
@@ -36,6 +37,17 @@ class ImageOptions(Section):
     """Of more image files than this, a sample of this many is read."""
 
 
+class AudioOptions(Section):
+    sample_rate: SampleRate | None = None
+    """The rate in Hz that the model takes. Without a `preprocessor_config.json`, it gets the plain samples."""
+    max_seconds: float = Field(default=30, ge=0.1, le=600)
+    """The longest window of a clip, for a model that takes any length."""
+    preprocessor: str | None = None
+    """A `preprocessor_config.json` other than the one beside the model: a file or an hf:// address."""
+    max_clips: PositiveInt = 512
+    """Of more clips than this in a folder or a table, a sample of this many is read."""
+
+
 class ReadOptions(Section):
     label: str | Literal[False] | None = None
     """The column of labels, if it is not called `label`. False ignores labels."""
@@ -62,6 +74,7 @@ class ReadOptions(Section):
     batched: bool | None = None
     """Whether axis 0 of every input and output counts samples. By default the declared shapes tell."""
     image: ImageOptions = ImageOptions()
+    audio: AudioOptions = AudioOptions()
 
     @field_validator("text", mode="before")
     @classmethod

@@ -100,6 +100,8 @@ class _Loader:
             subject = os.fspath(data) if isinstance(data, str | os.PathLike) else "The data"
             if self._reader.reads_windows:
                 raise InputError(f"{subject} is shorter than one window. Add text, or set reading.max_length.")
+            if self._reader.notes:
+                raise InputError(f"{subject} has no rows. {self._reader.notes[0]}")
             hint = " An iterator can be read only once: give a list." if isinstance(data, Iterator) else ""
             raise InputError(f"{subject} has no rows.{hint}")
 
@@ -109,7 +111,7 @@ class _Loader:
         classes, class_note = labels.classes(self._companions)
         if writer.whole_labels and not self._paired:
             labels.check_range()
-        notes = [*self._notes, class_note, self._constant_note()]
+        notes = [*self._notes, *self._reader.notes, class_note, self._constant_note()]
         if self._reader.reads_windows:
             notes.append("The text was read as running text, in windows of tokens (reading.windows).")
         return StoredRows(
@@ -143,7 +145,7 @@ class _Loader:
         self._notes |= dict.fromkeys(table.notes)
         for name, columns in binding.features.items():
             self._notes[f"The input {quoted(name)} was made of these columns, in order: {listed(columns)}."] = None
-        self._from_columns.update(binding.tensors, binding.images)
+        self._from_columns.update(binding.tensors, binding.images, binding.clips)
         for record, samples in self._reader.read(table):
             count += 1
             if not samples:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calibrant.data.formats.table import SAMPLED_ROWS, Table, TableRow, listed
+from calibrant.data.formats.table import SAMPLED_ROWS, Table, TableRow, is_clip, listed
 from calibrant.errors import InputError
 
 BATCH_VALUES = 1 << 20
@@ -31,9 +31,11 @@ class ArrowTable(Table):
         strings = [field.name for field in schema if _is_text(field.type)]
         if strings:
             self.classify(list(islice(self.read(strings), SAMPLED_ROWS)))
-        # Beside the pictures themselves, the names of their files are of no use.
-        if encoded := tuple(field.name for field in schema if _is_encoded_image(field.type)):
-            self.images, self.names_images = encoded, False
+        # Beside the pictures or clips themselves, the names of their files are of no use.
+        if encoded := [field.name for field in schema if _is_encoded(field.type)]:
+            heard = {name for row in islice(self.read(encoded), 4) for name in encoded if is_clip(row.cells[name])}
+            self.clips = tuple(name for name in encoded if name in heard)
+            self.images, self.names_images = tuple(name for name in encoded if name not in heard), False
         self.has_single_values = not any(pa.types.is_nested(field.type) for field in schema)
         self.may_name_classes = any("string" in str(field.type) for field in schema)
 
@@ -111,10 +113,10 @@ def _is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def _is_encoded_image(kind: pa.DataType) -> bool:
+def _is_encoded(kind: pa.DataType) -> bool:
     """A file's bytes, bare or in the struct that Hugging Face's datasets use."""
     is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
-    return bool(is_bytes or (pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0))
+    return bool(is_bytes or (pa.types.is_struct(kind) and {"bytes", "sampling_rate"} & set(kind.names)))
 
 
 def _cells(column: pa.Array) -> Iterable[Any]:

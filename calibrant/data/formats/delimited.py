@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from calibrant.config.metrics import TRANSCRIPT_NAMES
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.lines import MAX_COLUMNS, MAX_LINE, read_lines
 from calibrant.data.formats.numbers import DECIMAL_COMMA, THOUSANDS, with_decimal_point
@@ -122,7 +123,7 @@ def _unquoted(cell: str) -> str:
 
 def _expected_names(options: ReadOptions) -> set[str]:
     given = [options.label or "", *(options.text or ()), *options.columns.values()]
-    return {plain_name(name) for name in (*LABEL_NAMES, *USUAL_TEXT_NAMES, *given) if name}
+    return {plain_name(name) for name in (*LABEL_NAMES, *USUAL_TEXT_NAMES, *TRANSCRIPT_NAMES, *given) if name}
 
 
 def _find_head(lines: list[str], expected: set[str], is_tsv: bool) -> Head:

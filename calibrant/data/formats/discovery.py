@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
+from calibrant.config.metrics import TRANSCRIPT_NAMES
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.arrow import open_arrow, open_parquet
 from calibrant.data.formats.delimited import DelimitedTable
-from calibrant.data.formats.image_folders import ImageFolder, NamedImages
 from calibrant.data.formats.lines import JsonLinesTable, TextTable, open_json
+from calibrant.data.formats.media import MediaFolder, MediaTable
 from calibrant.data.formats.npy import ArrayTable, open_npy, open_npz
 from calibrant.data.formats.onnx_sets import INPUT_FILE, OnnxSet
-from calibrant.data.formats.table import LABEL_NAMES, Table, find_column, is_image_name, listed
+from calibrant.data.formats.table import LABEL_NAMES, Table, find_column, is_clip, is_image_name, listed
 from calibrant.data.formats.walk import is_in_home, is_stray, walk
 from calibrant.errors import InputError
 
@@ -35,16 +36,19 @@ READERS: dict[str, Reader] = {
     **_TEXT_READERS,
     **{f"{suffix}.gz": reader for suffix, reader in _TEXT_READERS.items()},
 }
-FORMATS = ".npz, .npy, .parquet, .arrow, .csv, .tsv, .jsonl, .txt, images or test_data_set_* folders"
+FORMATS = ".npz, .npy, .parquet, .arrow, .csv, .tsv, .jsonl, .txt, images, audio or test_data_set_* folders"
 
 # Among other files, .txt and .json are often notes or settings, so they count for less.
-_KIND_WEIGHTS = {"ONNX tensors": 1.0, "arrays": 1.0, "tables": 1.0, "images": 1.0, "text files": 0.3, "JSON files": 0.0}
+_KIND_WEIGHTS = dict.fromkeys(("ONNX tensors", "arrays", "tables", "images", "clips"), 1.0) | {
+    "text files": 0.3,
+    "JSON files": 0.0,
+}
 
 
 def open_files(spec: str, options: ReadOptions) -> Iterator[Table]:
     """The tables one at a time, so that a folder of many is never held at once."""
     path = Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111 (`Path.expanduser` raises on ~draft.txt)
-    if path.is_file() and not is_image_name(path.name):
+    if path.is_file() and not is_image_name(path.name) and not is_clip(path.name):
         yield _open_file(path, options)
         return
     folder, names = _list(spec, path)
@@ -56,10 +60,10 @@ def open_files(spec: str, options: ReadOptions) -> Iterator[Table]:
         found = f"only {listed(names)}" if names else "no files"
         raise InputError(f"{spec} holds {found}. Give {FORMATS}, or a module:function that reads your format.")
     kind = max(_KIND_WEIGHTS, key=lambda kind: (len(kinds.get(kind, ())) * _KIND_WEIGHTS[kind], kind in kinds))
-    if kind == "images":
-        yield _open_images(folder, kinds["images"], kinds["tables"], options)
+    if kind in ("images", "clips"):
+        yield from _open_media(folder, kinds[kind], kinds["tables"], options)
         return
-    others = [name for other in ("arrays", "tables", "images") if other != kind for name in kinds[other]]
+    others = [name for other in ("arrays", "tables", "images", "clips") if other != kind for name in kinds[other]]
     for table in _open_many(folder, kinds[kind], options):
         if others:
             table.notes += (f"Only the {kind} in {folder.name} were read, and not {listed(others)}.",)
@@ -108,6 +112,8 @@ def _suffix(name: str) -> str:
 def _kind_of(name: str) -> str | None:
     if is_image_name(name):
         return "images"
+    if is_clip(name):
+        return "clips"
     if INPUT_FILE.fullmatch(name.rpartition("/")[2]):
         return "ONNX tensors"
     suffix = _suffix(name)
@@ -119,7 +125,7 @@ def _open_file(path: Path, options: ReadOptions) -> Table:
     if (reader := READERS.get(_suffix(path.name))) is None:
         raise InputError(f"{path} is of no known format. Give {FORMATS}, or a module:function that reads it.")
     table = reader(path, options)
-    return NamedImages(table, path.parent, options.image.max_images) if table.names_images else table
+    return MediaTable(table, path.parent, options) if table.names_images or table.clips else table
 
 
 def _open_many(folder: Path, names: list[str], options: ReadOptions) -> Iterator[Table]:
@@ -135,21 +141,23 @@ def _open_many(folder: Path, names: list[str], options: ReadOptions) -> Iterator
     yield from (OnnxSet(place, files) for place, files in sets.items())
 
 
-def _open_images(folder: Path, images: list[str], tables: list[str], options: ReadOptions) -> Table:
-    """By the one table among them that names images and has labels, if there is one."""
-    wanted = (options.label,) if options.label else LABEL_NAMES
+def _open_media(folder: Path, media: list[str], tables: list[str], options: ReadOptions) -> Iterator[Table]:
+    """By the table that names them and has labels, if there is one: or one in each folder, called metadata."""
+    usual = LABEL_NAMES + (TRANSCRIPT_NAMES if is_clip(media[0]) else ())
+    wanted = (options.label,) if options.label else usual
     labelled = []
     for name in tables if options.label is not False else ():
         try:
             table = READERS[_suffix(name)](folder / name, options)
         except InputError:
-            if "label" in name.casefold():
+            if any(word in name.casefold() for word in ("label", "metadata", "transcript")):
                 raise
             continue
-        if table.names_images and find_column(table.columns, *wanted):
+        if (table.names_images or table.clips) and find_column(table.columns, *wanted):
             labelled.append(name)
-    if len(labelled) > 1:
+    described = {path.parent for path in map(PurePosixPath, labelled) if path.stem == "metadata"}
+    if len(labelled) > max(1, len(described)):
         raise InputError(f"{folder} has several tables of labels: {listed(labelled)}. Give one of them as the data.")
-    if labelled:
-        return _open_file(folder / labelled[0], options)
-    return ImageFolder(folder, images, options.image.max_images)
+    yield from (_open_file(folder / name, options) for name in labelled)
+    if not labelled:
+        yield MediaFolder(folder, media, options)

@@ -11,7 +11,7 @@ from PIL.Image import Image
 
 from calibrant.data.formats.arrow import arrow_in_memory
 from calibrant.data.formats.npy import ArrayTable, Column, column_of
-from calibrant.data.formats.table import UNNAMED, Table, is_image_name, positional_name
+from calibrant.data.formats.table import UNNAMED, Table, is_clip, is_image_name, positional_name
 from calibrant.errors import InputError
 
 
@@ -69,7 +69,7 @@ def _table_of(data: Any, origin: str, input_count: int) -> Table:
     if _are_parts(data, input_count):
         named = isinstance(data[0], Mapping)
         data = {**data[0], "label": data[1]} if named else {positional_name(at): part for at, part in enumerate(data)}
-    elif not isinstance(data, Mapping):
+    elif not isinstance(data, Mapping) or ("array" in data and is_clip(data)):
         data = {UNNAMED: data}
     return ArrayTable(origin, {str(name): _column(cells) for name, cells in data.items()})
 
@@ -79,6 +79,8 @@ def _is_picture(cell: object) -> bool:
 
 
 def _column(cells: Any) -> Column:
+    if is_clip(cells):
+        return Column((), lambda: iter(()), lambda: cells, is_clip=True)
     if cells is None or _is_picture(cells) or isinstance(cells, str | Mapping):
         is_image = _is_picture(cells)
         return Column((), lambda: iter(()), lambda: cells, isinstance(cells, str) and not is_image, is_image)
@@ -88,6 +90,8 @@ def _column(cells: Any) -> Column:
             return column_of(array)
         cells = array.tolist()
     first = next((cell for cell in cells if cell is not None), None)
+    if is_clip(first):
+        return Column((len(cells),), cells.__iter__, lambda: cells, is_clip=True)
     is_image = _is_picture(first)
     # Rows may differ in length, so the first one's shape stands for all.
     inner = () if is_image or isinstance(first, str | Number | None) else np.shape(first)

@@ -32,6 +32,7 @@ class Column(NamedTuple):
     whole: Callable[[], Any]
     is_text: bool = False
     is_image: bool = False
+    is_clip: bool = False
 
 
 class ArrayTable(Table):
@@ -43,6 +44,7 @@ class ArrayTable(Table):
         self.columns = tuple(arrays)
         self.texts = tuple(name for name, column in arrays.items() if column.is_text)
         self.images = tuple(name for name, column in arrays.items() if column.is_image)
+        self.clips = tuple(name for name, column in arrays.items() if column.is_clip)
         self.has_single_values = all(len(column.shape) < 2 for column in arrays.values())
         self.may_name_classes = bool(self.texts)
         self.is_in_input_order = self.columns == tuple(map(positional_name, range(len(arrays))))

@@ -3,8 +3,8 @@
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from calibrant.errors import InputError
@@ -12,6 +12,7 @@ from calibrant.errors import InputError
 # The one column of data that has no names: a bare array, or lines of text.
 UNNAMED = "arr_0"
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus")
 LABEL_NAMES = ("label", "labels")
 TEXT_NAMES = ("text", "sentence")
 PAIR_NAMES = (
@@ -27,6 +28,7 @@ PAIR_NAMES = (
 USUAL_TEXT_NAMES = frozenset(TEXT_NAMES).union(*PAIR_NAMES)
 SAMPLED_ROWS = 64
 """How many of its first rows tell what a column holds."""
+_AUDIO_START = re.compile(rb"RIFF....WAVE|RF64|fLaC|OggS|ID3|\xff[\xe0-\xff]", re.DOTALL)
 _NUMBERS = re.compile(r"[\s\[]*(?:[-+\u2212]?\.?\d[\d.,eE+\-\s\[\]]*|true|false|nan|-?inf)", re.IGNORECASE)
 
 
@@ -47,8 +49,10 @@ class Table(ABC):
     """The columns that hold words."""
     images: tuple[str, ...] = ()
     """The columns that hold pictures, or the names of their files."""
+    clips: tuple[str, ...] = ()
+    """The columns that hold audio, or the names of its files."""
     names_images = False
-    """Whether those columns hold names."""
+    """Whether the columns of pictures hold names."""
     has_single_values = True
     """Whether a cell may well be one number, and one of an input's many."""
     may_name_classes = True
@@ -69,6 +73,10 @@ class Table(ABC):
         return self.origin.name if isinstance(self.origin, Path) else self.origin
 
     @property
+    def media(self) -> tuple[str, ...]:
+        return self.images + self.clips
+
+    @property
     def files(self) -> list[Path]:
         """Everything that reading depends on."""
         return [self.origin] if isinstance(self.origin, Path) else []
@@ -83,20 +91,23 @@ class Table(ABC):
         return place if column in (None, UNNAMED) else f"{place}, column {quoted(column)}"
 
     def classify(self, first: Sequence[TableRow]) -> None:
-        """Finds the columns of words and of images' names, by most of the first rows' cells that are strings."""
+        """Finds the columns of words and of files' names, by most of the first rows' cells that are strings."""
         if not first:
             # Without rows, no column is the wrong one.
             self.columns = ()
-        texts, images = [], []
+        texts, images, clips = [], [], []
         for name in self.columns:
             given = [record.cells[name] for record in first if name in record.cells]
             cells = [cell for cell in given if not is_blank(cell)]
             has_words = bool(cells) and 2 * sum(map(spells_numbers, cells)) <= len(cells)
             if 2 * sum(map(is_image_name, cells)) > len(cells):
                 images.append(name)
+            elif 2 * sum(map(is_clip, cells)) > len(cells):
+                clips.append(name)
             elif has_words or (given and plain_name(name) in USUAL_TEXT_NAMES):
                 texts.append(name)
         self.texts, self.images, self.names_images = tuple(texts), tuple(images), bool(images)
+        self.clips = tuple(clips)
 
 
 def place_of(source: str, row: int) -> str:
@@ -119,6 +130,15 @@ def spells_numbers(cell: str) -> bool:
 
 def is_image_name(cell: object) -> bool:
     return isinstance(cell, str) and cell.strip().casefold().endswith(IMAGE_SUFFIXES)
+
+
+def is_clip(cell: object) -> bool:
+    """An audio file's name or bytes, bare or in the dict that Hugging Face's datasets use."""
+    if isinstance(cell, Mapping):
+        return "sampling_rate" in cell or is_clip(cell.get("bytes")) or is_clip(cell.get("path"))
+    if isinstance(cell, bytes):
+        return _AUDIO_START.match(cell) is not None
+    return isinstance(cell, str | PurePath) and str(cell).strip().casefold().endswith(AUDIO_SUFFIXES)
 
 
 def plain_name(name: str) -> str:

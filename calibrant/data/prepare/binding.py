@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from calibrant.config.metrics import NONE, MetricSpec
 from calibrant.config.reading import ReadOptions
+from calibrant.data.formats.media import MediaFolder
 from calibrant.data.formats.npy import ArrayTable
 from calibrant.data.formats.table import LABEL_NAMES, Table, find_column, listed, quoted, require_column
+from calibrant.data.prepare.audio import takes_audio
 from calibrant.data.prepare.images import takes_images
 from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.data.prepare.text_columns import are_separate, find_text
@@ -20,6 +22,7 @@ class Binding:
     features: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The columns of an input that has one for each of its values."""
     images: dict[str, str] = field(default_factory=dict)
+    clips: dict[str, str] = field(default_factory=dict)
     text: tuple[str, ...] = ()
     separate: bool = False
     label: str | None = None
@@ -28,11 +31,12 @@ class Binding:
     def columns(self) -> list[str]:
         features = [column for columns in self.features.values() for column in columns]
         label = [self.label] if self.label else []
-        return list(dict.fromkeys([*self.tensors.values(), *features, *self.images.values(), *self.text, *label]))
+        media = self.images | self.clips
+        return list(dict.fromkeys([*self.tensors.values(), *features, *media.values(), *self.text, *label]))
 
     def column_of(self, name: str) -> str | None:
         """The one column that an input comes from."""
-        return (self.tensors | self.images).get(name) or (self.text[0] if len(self.text) == 1 else None)
+        return (self.tensors | self.images | self.clips).get(name) or (self.text[0] if len(self.text) == 1 else None)
 
 
 def bind(table: Table, roles: InputRoles, options: ReadOptions, metric: MetricSpec) -> Binding:
@@ -47,18 +51,23 @@ def bind(table: Table, roles: InputRoles, options: ReadOptions, metric: MetricSp
 
     def missing() -> list[str]:
         given = {*binding.tensors, *binding.images, *binding.features, *([roles.token_ids] if binding.text else [])}
+        given |= {*binding.clips, roles.mask} if binding.clips else set()
         return [name for name in wanted if name not in given and name not in roles.derivable]
 
     if roles.token_ids in missing():
         binding.text = find_text(table, free(), options)
         binding.separate = are_separate(table, binding.text, roles, options, metric)
+    clips = [name for name in free() if name in table.clips]
+    listeners = [name for name in missing() if takes_audio(roles.inputs[name]) and name != roles.mask]
+    if clips and listeners and not binding.clips:
+        binding.clips[listeners[0]] = clips[0]
     pictures = [name for name in free() if name in table.images]
     takers = [name for name in missing() if takes_images(roles.inputs[name])]
     if pictures and takers:
         binding.images[max(takers, key=lambda name: len(roles.inputs[name].shape or ()))] = pictures[0]
     if table.is_in_input_order:
         _bind_by_position(binding, table, free(), wanted, missing(), options)
-    numbers = [name for name in free() if name not in table.texts and name not in table.images]
+    numbers = [name for name in free() if name not in table.texts and name not in table.media]
     if len(missing()) == 1 and len(numbers) > 1 and table.has_single_values:
         name = missing()[0]
         sizes = (roles.inputs[name].shape or ())[1:]
@@ -74,6 +83,9 @@ def bind(table: Table, roles: InputRoles, options: ReadOptions, metric: MetricSp
 def _find_label(table: Table, options: ReadOptions, metric: MetricSpec) -> str | None:
     if options.label:
         return require_column(table, options.label, "--label")
+    if metric.labels == "text":
+        # A class, such as the folder of a speaker, is no transcript.
+        return None if isinstance(table, MediaFolder) else find_column(table.columns, *metric.columns, *LABEL_NAMES)
     return find_column(table.columns, *LABEL_NAMES, *metric.columns)
 
 
@@ -86,7 +98,7 @@ def _bind_by_name(binding: Binding, table: Table, roles: InputRoles, wanted: lis
         if column is None or (name == roles.token_ids and column in table.texts):
             continue
         is_image = column in table.images and takes_images(roles.inputs[name])
-        (binding.images if is_image else binding.tensors)[name] = column
+        (binding.images if is_image else binding.clips if column in table.clips else binding.tensors)[name] = column
 
 
 def _bind_by_position(
@@ -98,7 +110,7 @@ def _bind_by_position(
     ends_in_label = len(ranks) == len(missing) + 1 and ranks[-1] < ranks[0]
     names = wanted if len(table.columns) == len(free) >= len(wanted) and not ends_in_label else missing
     if len(free) - len(names) not in (0, 1) or any(
-        column in table.texts + table.images for column in free[: len(names)]
+        column in table.texts + table.media for column in free[: len(names)]
     ):
         return
     binding.tensors |= zip(names, free, strict=False)
@@ -110,8 +122,8 @@ def _unfed(table: Table, roles: InputRoles, missing: list[str]) -> InputError:
     takes = " and ".join(describe(roles.inputs[name]) for name in missing[:4])
     takes += f" and {len(missing) - 4} more" if len(missing) > 4 else ""
     problem = f"{table.origin} has no column for the model's input {takes}."
-    if len(missing) == len(roles.inputs.keys() - roles.derivable) and (table.texts or table.images):
-        kind = "images" if table.images else "text"
+    if len(missing) == len(roles.inputs.keys() - roles.derivable) and (table.texts or table.media):
+        kind = "images" if table.images else "audio" if table.clips else "text"
         problem += f" It holds {kind}, which the model does not seem to take: prepare tensors in a module:function."
     name = quoted(missing[0])[1:-1]
     fix = f"Name one after the input, or map one with --set reading.columns.{name}=COLUMN."

@@ -33,7 +33,9 @@ class Companions:
 
     @cached_property
     def preprocessor(self) -> Path | None:
-        return self._find("preprocessor_config.json", self._options.image.preprocessor)
+        return self._find(
+            "preprocessor_config.json", self._options.image.preprocessor or self._options.audio.preprocessor
+        )
 
     @cached_property
     def model_settings(self) -> Path | None:
@@ -46,7 +48,7 @@ class Companions:
     def files_for(self, table: Table) -> list[Path | None]:
         """All that reading this table may consult."""
         files = [self.tokenizer, self.tokenizer_settings] if table.texts or may_hide_padding(table) else []
-        files += [self.preprocessor] if table.images else []
+        files += [self.preprocessor] if table.media else []
         return [*files, self.model_settings] if files or table.may_name_classes else []
 
     def _find(self, name: str, named: str | None) -> Path | None:

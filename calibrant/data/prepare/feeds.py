@@ -50,6 +50,10 @@ class RowMaker:
         self._label_rank = None if first.label is None else first.label.ndim
         self._ranks = {name: feed.ndim for name, feed in feeds.items()}
         self._left_padded = False
+        # A waveform's padding becomes frames of the output, which its mask cannot tell from the real ones.
+        self._is_waveform = any(
+            feeds[name].ndim == 2 and feeds[name].dtype.kind == "f" for name in self._along_tokens if name != self.mask
+        )
 
     def make(self, sample: Sample) -> list[Array]:
         """The model's inputs in order, then the label if there is one."""
@@ -72,7 +76,7 @@ class RowMaker:
     def fields(self) -> tuple[tuple[StoredArray, ...], StoredArray | None]:
         """Those of the inputs and the label, given all rows that were made."""
         # A model that was given padding on the left reads its last position, so none may be added on the right.
-        pads = self.batched and self.mask is not None and not self._left_padded
+        pads = self.batched and self.mask is not None and not self._left_padded and not self._is_waveform
         inputs = tuple(
             StoredArray(
                 name=name,

@@ -13,6 +13,7 @@ from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.npy import ArrayTable
 from calibrant.data.formats.numbers import as_numbers
 from calibrant.data.formats.table import CellError, Table, TableRow, is_blank, listed, quoted
+from calibrant.data.prepare.audio import AudioPreparer
 from calibrant.data.prepare.binding import Binding, bind
 from calibrant.data.prepare.companions import Companions, may_hide_padding
 from calibrant.data.prepare.feeds import Sample
@@ -38,11 +39,16 @@ class SampleReader:
         self._constants = {name: self._constant(name, value) for name, value in options.constants.items()}
         self._bindings: dict[object, Binding] = {}
         self._preparers: dict[str, ImagePreparer] = {}
+        self._listeners: dict[str, AudioPreparer] = {}
         self.labels = Labels(options, roles, metric)
         self.reads_windows = False
 
+    @property
+    def notes(self) -> list[str]:
+        return [note for listener in self._listeners.values() for note in listener.notes]
+
     def binding(self, table: Table) -> Binding:
-        key = (type(table), table.columns, table.texts, table.images)
+        key = (type(table), table.columns, table.texts, table.images, table.clips)
         if key not in self._bindings:
             self._bindings[key] = bind(table, self._roles, self._options, self._metric)
         return self._bindings[key]
@@ -62,8 +68,25 @@ class SampleReader:
                 yield record, [Sample(self._constants | values, None)]
             return
         for record in track(records, f"Reading {table.name}", table.length) if table.length else records:
+            if binding.clips and not all(map(is_blank, record.cells.values())):
+                yield from self._windows(table, record, binding)
+                continue
             is_empty = (binding.text or table.is_plain_text) and all(map(is_blank, record.cells.values()))
             yield record, [] if is_empty else self._samples(table, record, binding)
+
+    def _windows(self, table: Table, record: TableRow, binding: Binding) -> Iterator[tuple[TableRow, list[Sample]]]:
+        """Each window of a clip is a row. A label stays with the first one."""
+        (name, column), audio = next(iter(binding.clips.items())), self._options.audio
+        if name not in self._listeners:
+            self._listeners[name] = AudioPreparer(name, self._roles, audio, self._companions.preprocessor)
+        most = 1 if binding.label else max(1, audio.max_clips // (table.length or 1))
+        whole = bool(binding.label) and self._metric.labels == "text"
+        others = self._samples(table, record, binding)
+        try:
+            for values in self._listeners[name].windows(record.cells[column], most=most, whole=whole):
+                yield record, [Sample(values | sample.values, sample.label) for sample in others]
+        except CellError as error:
+            raise InputError(f"{table.where(record, column)}: {error}.") from None
 
     def _samples(self, table: Table, record: TableRow, binding: Binding) -> list[Sample]:
         def cell(column: str, convert: Callable[[Any], Value]) -> Value:
@@ -94,7 +117,9 @@ class SampleReader:
         roles = self._roles
         if not table.may_be_one_feed or binding.features:
             return False
-        if any(table.arrays[column].shape for column in (*binding.text, *binding.images.values())):
+        if any(
+            table.arrays[column].shape for column in (*binding.text, *binding.images.values(), *binding.clips.values())
+        ):
             return False
         for name, column in binding.tensors.items():
             shape, declared = table.arrays[column].shape, roles.inputs[name].shape
