@@ -2,7 +2,7 @@
 
 from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.plan import Layer, Plan
-from calibrant.quant.spec.precision import DYNAMIC, FLOAT, WEIGHTS, Precision, Precisions
+from calibrant.quant.spec.precision import BLOCKS4, BLOCKS8, DYNAMIC, FLOAT, WEIGHTS, Precision, Precisions
 
 
 def top_precisions(plan: Plan, fitted: Fitted, wanted: Precision) -> Precisions:
@@ -22,7 +22,7 @@ def obstacle(layer: Layer, fitted: Fitted, wanted: Precision) -> str:
         return layer.limit
     if wanted == DYNAMIC and layer.kind == "conv":
         return "a Conv with dynamic scales is slower than one in float"
-    if wanted.in_blocks:
+    if wanted in (BLOCKS8, BLOCKS4):
         return "" if (layer.weight, wanted) in fitted.weights else "only a dense layer of 32 inputs or more has blocks"
     if (layer.name, wanted) not in fitted.corrections:
         return UNREACHED
