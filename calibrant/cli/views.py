@@ -7,6 +7,7 @@ from calibrant.cli.printing import say, table
 from calibrant.evaluate.accumulator import decibels
 from calibrant.graph.signature import Port
 from calibrant.inspection.artifacts import ArtifactFacts
+from calibrant.inspection.folders import FolderDiff, FolderFacts
 from calibrant.inspection.graph_diff import GraphDiff
 from calibrant.inspection.models import ModelFacts
 from calibrant.inspection.runs import RunDiff, RunFacts, RunLine, RunList
@@ -29,6 +30,29 @@ def _show_model(model: ModelFacts) -> None:
     table("Operators", model.operators.items())
     table("Weights", ((dtype, size(count)) for dtype, count in model.weight_bytes.items()))
     _lines("Data for --data", model.data)
+
+
+@show.register
+def _show_folder(folder: FolderFacts) -> None:
+    for model in folder.models:
+        show(model)
+        say("")
+    _lines("Written from the merged decoder", folder.branches)
+    _lines("Copied", folder.companions)
+    table("Passed over", _some([("", name) for name in folder.passed_over]))
+
+
+@show.register
+def _show_folder_diff(diff: FolderDiff) -> None:
+    for name, graphs in diff.graphs.items():
+        if not graphs.same:
+            first, second = (side.model_copy(update={"path": name}) for side in (graphs.first, graphs.second))
+            show(graphs.model_copy(update={"first": first, "second": second}))
+            say("")
+    kinds = {"-": diff.files.removed, "+": diff.files.added, "~": diff.files.changed}
+    table("Files", ((sign, name) for sign, names in kinds.items() for name in names))
+    if diff.same:
+        say("The folders are the same.")
 
 
 @show.register

@@ -8,6 +8,7 @@ from calibrant.inspection.references import REGISTRY, Artifact, StoredRun, regis
 from calibrant.modelio.destination import check_destination
 from calibrant.modelio.export import write_file, write_model
 from calibrant.modelio.load import model_files
+from calibrant.modelio.stored_folder import stored_folder
 from calibrant.records import Record
 from calibrant.report.account import Account
 from calibrant.report.page import render_page
@@ -49,8 +50,10 @@ def _export_graph(graph: Artifact, out: Path | None, allow_failed: bool) -> Expo
     gate, warning = (None, None) if is_float else _standing(graph.store, run)
     if warning and not allow_failed:
         raise GateError(f"{warning} To write it all the same, add --allow-failed.")
-    out = out or Path(f"{'fp32' if is_float else 'int8' if gate == 'passed' else gate}-{graph.ref[:12]}.onnx")
-    _check_out(graph.store, out)
+    is_folder = stored_folder(graph.store, graph.ref) is not None
+    name = f"{'fp32' if is_float else 'int8' if gate == 'passed' else gate}-{graph.ref[:12]}"
+    out = out or Path(name if is_folder else f"{name}.onnx")
+    _check_out(graph.store, out, is_folder=is_folder)
     files = write_model(graph.store, graph.ref, out)
     return Export(files=tuple(files), run=run.id if run else None, gate=gate, warning=warning)
 
@@ -72,7 +75,7 @@ def _standing(store: Store, run: RunRecord | None) -> tuple[str, str | None]:
     return "failed", f"This model failed the gate: {'; '.join(verdict.failures)}."
 
 
-def _check_out(store: Store, out: Path) -> None:
+def _check_out(store: Store, out: Path, *, is_folder: bool = False) -> None:
     sources: list[Path] = []
     if out.is_file():
         if out.suffix.lower() not in (".onnx", ".html"):
@@ -80,7 +83,8 @@ def _check_out(store: Store, out: Path) -> None:
         # By content too: the source may have moved with its project.
         read = {digest for step in all_steps(store) if step.name == "load-model" for digest in step.inputs["sha256"]}
         sources += [out] if file_digest(out) in read else []
+    if out.exists():
         for model in {run.model for run in all_runs(store)}:
             with suppress(InputError):
                 sources += model_files(Path(model))
-    check_destination(out, sources)
+    check_destination(out, sources, is_folder=is_folder)

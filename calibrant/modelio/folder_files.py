@@ -16,9 +16,10 @@ DECODERS = {MERGED, DECODER, WITH_PAST}
 RECEIPT = "calibrant.json"
 # A list of what to take, not of what to leave: a folder may also hold samples and secrets.
 COMPANION = re.compile(
-    r"(?!quantize_config|ort_config|genai_config)[\w.-]*(config|vocab|tokenizer|tokens|template|normalizer|modules)"
-    r"[\w.-]*\.json|(vocab|merges|dict|entity_vocab)[\w.-]*\.txt|[\w.-]+\.(spm|tiktoken|jinja|codes)"
-    r"|(spiece|spm|sentencepiece|tokenizer)[\w.-]*\.model|README\.md|(LICEN[CS]E|NOTICE)[\w.-]*"
+    r"((tokenizer|generation|(pre|video_pre)?processor|sentence_\w+|router)_)?config(_sentence_transformers)?\.json"
+    r"|(tokenizer|special_tokens_map|added_tokens|chat_template|normalizer|modules|([\w-]*_)?vocab[\w-]*)\.json"
+    r"|(vocab|merges|dict)[\w.-]*\.txt|(spiece|spm|sentencepiece|tokenizer)[\w.-]*\.model"
+    r"|[\w.-]+\.(spm|tiktoken|jinja|codes)|README\.md|(LICEN[CS]E|NOTICE)[\w.-]*"
     r"|(configuration|modeling|tokenization|processing|image_processing|feature_extraction|custom)_\w+\.py"
 )
 # sentence-transformers runs these after the ONNX file, with weights of their own.

@@ -34,7 +34,7 @@ def export_advice(model: str | Path) -> str:
 def _task(folder: Path) -> str:
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, StopIteration):
         config = json.loads((folder / "config.json").read_bytes())
-        if config.get("is_encoder_decoder") and "max_source_positions" in config:
+        if config.get("is_encoder_decoder") and {"num_mel_bins", "input_feat_per_channel"} & config.keys():
             return "automatic-speech-recognition-with-past"
         if not (folder / "modules.json").exists():
             return next(task for end, task in TASKS.items() if config["architectures"][0].endswith(end))

@@ -1,6 +1,7 @@
 """The real client against a hub on the loopback interface."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,7 +12,7 @@ from support.graphs import load, model_of
 
 from calibrant.errors import CalibrantError, InputError
 from calibrant.modelio.hub import HubFile
-from calibrant.modelio.load import load_model, locate_model, sibling
+from calibrant.modelio.load import find_model, load_model, locate_model, sibling
 
 COMMIT = "c0ffee" + "0" * 34
 URI = "hf://owner/repo/onnx/model.onnx"
@@ -43,7 +44,14 @@ def repository(tmp_path, monkeypatch):
             return content
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            self.wfile.write(self.describe() if self.path.startswith("/api/") else self.do_HEAD())
+
+        def describe(self):
+            names = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+            tree = [{"type": "file", "path": name, "oid": COMMIT, "size": 1} for name in names]
+            self.send_response(200)
+            self.end_headers()
+            return json.dumps(tree if "/tree/" in self.path else {"id": "owner/repo", "sha": COMMIT}).encode()
 
         def log_message(self, *arguments):
             pass
@@ -65,6 +73,44 @@ def repository(tmp_path, monkeypatch):
 
 def test_a_model_comes_with_its_external_weights(store, repository):
     assert load_model(store, locate_model(URI)) == load(store, layer())
+
+
+def test_of_a_repository_only_what_is_needed_is_downloaded(store, repository, monkeypatch):
+    for name in ("onnx/model_fp16.onnx", "model.safetensors"):
+        (repository / name).write_text("large")
+    found = find_model("hf://owner/repo")
+    assert sorted(file.name for file in found.path.rglob("*.*")) == ["model.onnx", "model.onnx_data", "tokenizer.json"]
+    assert found.notes == ("Passed over, and not in the result: onnx/model_fp16.onnx, model.safetensors.",)
+    assert load_model(store, found.path)
+    assert find_model("hf://owner/repo@main/onnx").path == found.path / "onnx"
+    assert sibling("hf://owner/repo", "tokenizer.json") == sibling("hf://owner/repo/onnx", "tokenizer.json") is not None
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_model("hf://owner/repo") == found
+    with pytest.raises(CalibrantError, match="not in the cache"):
+        find_model("hf://owner/other")
+
+
+def test_a_repository_without_onnx_gets_the_command_that_exports_it(repository):
+    (repository / "onnx/model.onnx").unlink()
+    with pytest.raises(InputError, match="`optimum-cli export onnx --model owner/repo repo-onnx`"):
+        locate_model("hf://owner/repo")
+
+
+@pytest.mark.parametrize("shared", [["model.onnx_data"], ["model.onnx"], ["model.onnx", "model.onnx_data"]])
+def test_files_that_came_through_xet_lie_in_a_folder_of_all_repositories(store, repository, tmp_path, shared):
+    model = locate_model(URI)
+    for name in shared:
+        blob = model.with_name(name).resolve()
+        place = tmp_path / "cache/blobs" / blob.name[:2] / blob.name
+        place.parent.mkdir(parents=True, exist_ok=True)
+        blob.rename(place)
+        blob.symlink_to(f"../../blobs/{blob.name[:2]}/{blob.name}")
+    assert load_model(store, locate_model(URI)) == load(store, layer())
+
+    weights = model.with_name("model.onnx_data").resolve()
+    weights.symlink_to(weights.rename(tmp_path / "cache/token"))
+    with pytest.raises(InputError, match="outside the model's folder"):
+        load_model(store, model)
 
 
 def test_a_missing_model_or_weight_file_is_named(repository):
