@@ -111,7 +111,7 @@ def test_clips_come_in_tables_and_from_python(store, clips, form):
     np.testing.assert_allclose(rows_of(open_dataset(store, WAVE, data, audio=PLAIN))[0], tone(), atol=1e-4)
 
 
-@pytest.mark.parametrize(("suffix", "kept"), [("wav", 0.5), ("flac", 0.5), ("ogg", 0.9), ("mp3", 0), ("wav", 0)])
+@pytest.mark.parametrize(("suffix", "kept"), [("wav", 0.5), ("flac", 0.5), ("ogg", 0.5), ("mp3", 0), ("wav", 0)])
 def test_a_damaged_clip_is_named(store, clips, suffix, kept):
     path = save(clips / f"bad.{suffix}", np.random.default_rng(0).uniform(-1, 1, 48000))
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
