@@ -7,6 +7,7 @@ from pathlib import Path
 
 from calibrant.errors import CalibrantError
 from calibrant.graph.names import make_names_unique
+from calibrant.graph.shapes.inference import doubting_outputs
 from calibrant.graph.signature import signature_of
 from calibrant.graph.wiring_check import StructureError, check_structure
 from calibrant.passes.contract import Rewrite
@@ -22,7 +23,8 @@ def run_pass(store: Store, *, graph: Ref, name: str) -> Ref:
     model = get_graph(store, graph)
     before = signature_of(model)
     try:
-        rewrite(model, store)
+        with doubting_outputs(model):
+            rewrite(model, store)
         if name not in BUILT_IN:
             make_names_unique(model)
         check_structure(model)

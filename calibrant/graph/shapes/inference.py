@@ -1,8 +1,12 @@
 """Types and shapes, inferred afresh from the model's inputs.
 
 What a file declares for inner values can be stale, as when only its inputs were made dynamic. So declarations
-just fill the gaps that inference leaves, and only if none of them contradicts it.
+just fill the gaps that inference leaves, only if none of them contradicts it, and with sizes only where they allow
+for as many free axes as an input has.
 """
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import onnx
 import onnx_ir as ir
@@ -20,24 +24,42 @@ MOST_SHAPE_ELEMENTS = 256
 
 def infer_shapes(model: ir.Model) -> None:
     """Sets the type and shape of every inner value. The model's inputs and outputs stay as declared."""
-    inferred = inferred_types(model)
+    ports, free = {*model.graph.inputs, *model.graph.outputs}, _most_free_axes(model)
+    inner = [value for graph in scopes(model.graph) for value in defined_values(graph) if value not in ports]
+    declared = {value: dimensions_of(value) for value in inner}
     symbols = {size for value in model.graph.inputs for size in dimensions_of(value) or () if isinstance(size, str)}
+    for value, sizes in declared.items():
+        if sizes is not None and not value.is_initializer():
+            # Names that an earlier inference generated mean something else in this one.
+            hints = [None if str(size).startswith(GENERATED) and size not in symbols else size for size in sizes]
+            value.shape = ir.Shape(hints)
+            _doubt_sizes(value, free)
+    inferred = inferred_types(model)
     found: dict[ir.Value, Dimensions | None] = {}
-    for graph in scopes(model.graph):
-        for value in defined_values(graph):
-            if graph is model.graph and (value.is_graph_input() or value.is_graph_output()):
-                continue
-            if value.const_value is not None and value.is_initializer():
-                value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
-            elif (proto := inferred.get(value.name or "")) is None:
-                found[value] = None
-            else:
-                value.type = ir.serde.deserialize_type_proto_for_type(proto) or value.type
-                found[value] = _dimensions_in(proto)
-    trusted = not any(_contradicts(dimensions_of(value), shape, symbols) for value, shape in found.items())
+    for value in inner:
+        if value.const_value is not None and value.is_initializer():
+            value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
+        elif (proto := inferred.get(value.name or "")) is None:
+            found[value] = None
+        else:
+            value.type = ir.serde.deserialize_type_proto_for_type(proto) or value.type
+            found[value] = _dimensions_in(proto)
+    trusted = not any(_contradicts(declared[value], shape, symbols) for value, shape in found.items())
     for value, shape in found.items():
         merged = _fill_gaps(shape, dimensions_of(value), symbols) if trusted else shape
         value.shape = None if merged is None or value.type is None else ir.Shape(merged)
+
+
+@contextmanager
+def doubting_outputs(model: ir.Model) -> Iterator[None]:
+    """Meanwhile the outputs lack the sizes that may be stale. Runtimes do not enforce them, so no rewrite may."""
+    declared, free = [value.shape for value in model.graph.outputs], max(1, _most_free_axes(model))
+    for value in model.graph.outputs:
+        if not (value.is_graph_input() or value.is_initializer()):
+            _doubt_sizes(value, free)
+    yield
+    for value, shape in zip(model.graph.outputs, declared, strict=False):
+        value.shape = shape
 
 
 def inferred_types(model: ir.Model) -> dict[str, onnx.TypeProto]:
@@ -59,6 +81,19 @@ def inferred_types(model: ir.Model) -> dict[str, onnx.TypeProto]:
 def dimensions_of(value: ir.Value | None) -> Dimensions | None:
     """A size, a name or None for each axis, or None if the rank is unknown."""
     return None if value is None or value.shape is None else tuple(map(dimension_of, value.shape))
+
+
+def _most_free_axes(model: ir.Model) -> int:
+    return max(map(_free_axes, model.graph.inputs), default=0)
+
+
+def _free_axes(value: ir.Value) -> int:
+    return sum(not isinstance(size, int) for size in dimensions_of(value) or ())
+
+
+def _doubt_sizes(value: ir.Value, free: int) -> None:
+    if value.shape is not None and _free_axes(value) < free:
+        value.shape = ir.Shape([None if isinstance(size, int) else size for size in value.shape])
 
 
 def _describe(graph: ir.Graph, proto: onnx.GraphProto, opsets: dict[str, int]) -> None:
@@ -146,10 +181,8 @@ def _contradicts(declared: Dimensions | None, inferred: Dimensions | None, symbo
 def _fill_gaps(inferred: Dimensions | None, declared: Dimensions | None, symbols: set[str]) -> Dimensions | None:
     if declared is None:
         return inferred
-    # Names that an earlier inference generated mean something else in this one.
-    hints = [None if str(size).startswith(GENERATED) and size not in symbols else size for size in declared]
     if inferred is None:
-        return tuple(hints)
+        return declared
     return tuple(
-        new if old is None or _is_known(new, symbols) else old for new, old in zip(inferred, hints, strict=True)
+        new if old is None or _is_known(new, symbols) else old for new, old in zip(inferred, declared, strict=True)
     )
