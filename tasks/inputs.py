@@ -15,7 +15,8 @@ from calibrant.data.split import Splits, split_data
 from calibrant.data.user_code import names_function
 from calibrant.errors import CalibrantError
 from calibrant.evaluate.metrics.custom import metric_source
-from calibrant.graph.signature import Signature, signature_of
+from calibrant.graph.missing_values import data_signature
+from calibrant.graph.signature import Signature
 from calibrant.modelio.destination import check_destination
 from calibrant.modelio.load import Located, companion_files, find_model, load_model, load_notes, model_files
 from calibrant.records import Ref
@@ -44,9 +45,10 @@ class InputSteps:
         run, job = self._run, self._run.job
         beside = _beside(run, model)
         given = run.in_memory.get(name.removeprefix("load-"), spec)
-        digest = run.once((name, model), lambda: data_digest(given, model=beside, options=job.reading))
+        signature = _describe(run, source)[0]
+        digest = run.once((name, model), lambda: _digest(given, beside, signature, job.reading))
         # A function or an iterable cannot be hashed without reading it, so each run reads it once.
-        samples = GivenData(given, digest or f"read by {run.id}", beside, _describe(run, source)[0])
+        samples = GivenData(given, digest or f"read by {run.id}", beside, signature)
         step = Step(self._lineage, name, _load_data, identify=_data_content, local=True)
         return step(source=source, samples=samples, options=job.reading, metric=job.gate.metric.name)
 
@@ -95,9 +97,13 @@ def _load_data(store: Store, *, source: Ref, samples: GivenData, options: ReadOp
     """Reads the samples into rows that the source model can run."""
     data, model = samples.data, samples.model
     rows = load_data(store, data, signature=samples.signature, model=model, options=options, metric=metric)
-    if data_digest(data, model=model, options=options) not in (None, samples.digest):
+    if _digest(data, model, samples.signature, options) not in (None, samples.digest):
         raise CalibrantError(f"{data} changed while it was being read. Run the job again.")
     return rows
+
+
+def _digest(data: object, model: str | None, signature: Signature, options: ReadOptions) -> str | None:
+    return data_digest(data, model=model, options=options, inputs=[port.name for port in signature.leading.inputs])
 
 
 def _data_content(arguments: dict[str, Any]) -> dict[str, object]:
@@ -111,7 +117,7 @@ def _data_content(arguments: dict[str, Any]) -> dict[str, object]:
 def _describe(run: JobRun, source: Ref) -> tuple[Signature, tuple[str, ...]]:
     def read() -> tuple[Signature, tuple[str, ...]]:
         model = get_graph(run.store, source)
-        return signature_of(model), load_notes(model)
+        return data_signature(model), load_notes(model)
 
     return run.once(source, read)
 

@@ -31,8 +31,8 @@ class ImageOptions(Section):
     """The order of the input's axes, where its shape does not tell."""
     channels: Literal["rgb", "bgr"] | None = None
     """The order of the colours. RGB if nothing names it."""
-    preprocessor: str | None = None
-    """A `preprocessor_config.json` other than the one beside the model: a file or an hf:// address."""
+    preprocessor: str | Literal[False] | None = None
+    """A `preprocessor_config.json` other than the model's: a file or an hf:// address. False reads none."""
     max_images: PositiveInt = 2048
     """Of more image files than this, a sample of this many is read."""
 
@@ -53,8 +53,8 @@ class ReadOptions(Section):
     """The column of labels, if it is not called `label`. False ignores labels."""
     classes: tuple[str, ...] | None = None
     """Class names in the order of the model's scores, where no `config.json` beside the model lists them."""
-    columns: dict[str, str] = Field(default_factory=dict)
-    """The column for an input of the model, where their names differ."""
+    columns: dict[str, Annotated[tuple[str, ...], Field(min_length=1)]] = Field(default_factory=dict)
+    """The column for an input of the model where their names differ, or a list with a column for each of its values."""
     constants: dict[str, float | tuple[float, ...]] = Field(default_factory=dict)
     """An input's value in every row, such as a sample rate. One number fills the input's shape."""
     text: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)] | None = None
@@ -71,6 +71,10 @@ class ReadOptions(Section):
     """The most tokens that the gate has a generative model make from a row: 16 after a prompt, 48 after an encoder."""
     encoding: str = "utf-8-sig"
     """The encoding of text files. The default is UTF-8, with or without a byte-order mark."""
+    header: bool | None = None
+    """Whether the first row of a CSV, TSV or .txt table names its columns. By default the rows below it tell."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark, for cells such as 1.677 and 2,615. By default the file's other numbers tell."""
     batched: bool | None = None
     """Whether axis 0 of every input and output counts samples. By default the declared shapes tell."""
     image: ImageOptions = ImageOptions()
@@ -80,6 +84,15 @@ class ReadOptions(Section):
     @classmethod
     def _one_column(cls, text: object) -> object:
         return (text,) if isinstance(text, str) else text
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _listed_columns(cls, columns: object) -> object:
+        if not isinstance(columns, dict):
+            return columns
+        # YAML reads the names that pandas gives, 0, 1 and 2, as numbers.
+        listed = {name: given if isinstance(given, list | tuple) else [given] for name, given in columns.items()}
+        return {name: [str(column) for column in given] for name, given in listed.items()}
 
     @field_validator("encoding")
     @classmethod

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,14 +13,14 @@ from calibrant.config.metrics import MetricSpec, find_metric
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.discovery import open_files, unreadable_reported
 from calibrant.data.formats.in_memory import open_objects
-from calibrant.data.formats.table import CellError, Table, listed, quoted
+from calibrant.data.formats.table import CellError, Table, in_one_order, listed, quoted
 from calibrant.data.prepare.companions import Companions
 from calibrant.data.prepare.feeds import InputCellError, RowMaker
 from calibrant.data.prepare.input_roles import InputRoles
 from calibrant.data.prepare.samples import SampleReader
 from calibrant.data.stored import StoredRows, put_index
 from calibrant.data.user_code import load_function, names_function
-from calibrant.data.write import RowWriter
+from calibrant.data.write import RowWriter, check_row_count
 from calibrant.errors import DataError, InputError
 from calibrant.graph.signature import Signature
 from calibrant.records import Ref
@@ -32,18 +33,18 @@ def locate_data(spec: str, *, options: ReadOptions) -> list[Path]:
         return [path for table in open_files(spec, options) for path in table.files]
 
 
-def data_digest(data: object, *, model: str | None, options: ReadOptions) -> str | None:
+def data_digest(data: object, *, model: str | None, options: ReadOptions, inputs: Collection[str] = ()) -> str | None:
     """A hash of every file that shapes the rows, and of its name. None for a function, or for data in memory."""
     spec = _path_of(data)
     if spec is None:
         return None
     digest, companions = hashlib.sha256(), Companions(model, options)
     with _reading():
-        for table in open_files(spec, options):
+        for table in open_files(spec, options, inputs):
             base = Path(table.origin).parent
             files = [(os.path.relpath(path, base), file_digest(path)) for path in table.files]
             consulted = [path and file_digest(path) for path in companions.files_for(table)]
-            digest.update(json.dumps([files, consulted, table.columns, table.notes]).encode())
+            digest.update(json.dumps([files, consulted, table.columns, table.folders, table.notes]).encode())
     return digest.hexdigest()
 
 
@@ -90,6 +91,9 @@ class _Loader:
 
     def write(self, file: BinaryIO, data: object) -> None:
         self._writer = RowWriter(file, len(self._roles.inputs))
+        if _path_of(data) is not None:
+            for count in accumulate(self._reader.count_rows(table) for table in self._tables(data) if table.columns):
+                check_row_count(count)
         given = 0
         for table in self._tables(data):
             if not isinstance(table.origin, Path):
@@ -128,16 +132,17 @@ class _Loader:
             mask=maker.mask,
             token_ids=roles.token_ids,
             paired=self._paired,
+            features=self._reader.features,
             notes=tuple(filter(None, notes)),
         )
 
     def _tables(self, data: object) -> Iterator[Table]:
         if (spec := _path_of(data)) is not None:
-            return open_files(spec, self._options)
+            return open_files(spec, self._options, self._roles.inputs)
         count = len(self._roles.inputs) - len(self._options.constants)
         if isinstance(data, str):
-            return open_objects(load_function(data), data, count)
-        return open_objects(data if callable(data) else lambda: data, "the data", count)
+            return in_one_order(open_objects(load_function(data), data, count))
+        return in_one_order(open_objects(data if callable(data) else lambda: data, "the data", count))
 
     def _write_table(self, table: Table) -> int:
         """Returns the number of rows that it has."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from calibrant.arrays import Array
 from calibrant.config.reading import SplitOptions
+from calibrant.data.formats.table import plain_name, quoted
 from calibrant.data.generation.spec import Generation
 from calibrant.data.stored import StoredRows, first_groups, get_index, put_index
 from calibrant.errors import InputError
@@ -45,6 +46,7 @@ def split_data(
     notes = list(dict.fromkeys(stored.notes + judged.notes))
     rows = get_index(store, stored)
     if evaluation:
+        _check_column_order(stored, judged)
         rows, gate = _keep_apart(rows, get_index(store, judged), options, notes)
     else:
         _require(rows, MIN_GATE_ROWS + 1, "The data", "Add rows: a hundred or more is best.")
@@ -74,6 +76,16 @@ def split_data(
         gate=select(judged, gate),
         notes=tuple(notes),
     ).put(store)
+
+
+def _check_column_order(stored: StoredRows, judged: StoredRows) -> None:
+    for name in stored.features.keys() & judged.features.keys():
+        first, second = (list(map(plain_name, rows.features[name])) for rows in (stored, judged))
+        if first != second and set(first) == set(second):
+            raise InputError(
+                f"The data and the evaluation data have the columns of {quoted(name)} in different orders. "
+                f"List them in the model's order: --set 'reading.columns.{quoted(name)[1:-1]}=[FIRST, SECOND]'."
+            )
 
 
 def _keep_apart(rows: Array, gate: Array, options: SplitOptions, notes: list[str]) -> tuple[Array, Array]:

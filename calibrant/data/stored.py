@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from pydantic import Field
 
 from calibrant.arrays import Array
 from calibrant.config.metrics import RaggedLabels
@@ -43,6 +44,8 @@ class StoredRows(Document):
     """The input that marks padding."""
     token_ids: str | None
     paired: bool
+    features: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """The columns of each input that has one for each of its values."""
     notes: tuple[str, ...]
     generation: Generation | None = None
     """How the model generates from each row, if it does."""

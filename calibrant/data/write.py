@@ -7,11 +7,14 @@ from typing import BinaryIO
 import numpy as np
 
 from calibrant.arrays import Array
-from calibrant.data.formats.table import TableRow
+from calibrant.data.formats.table import MAX_ROWS, TableRow
 from calibrant.data.stored import index_type
 from calibrant.errors import InputError
 
-MAX_ROWS = 1_000_000
+
+def check_row_count(count: int) -> None:
+    if count > MAX_ROWS:
+        raise InputError(f"The data has more than {MAX_ROWS:,} rows. Give a sample: a few thousand are plenty.")
 
 
 class RowWriter:
@@ -29,8 +32,7 @@ class RowWriter:
 
     def add(self, record: TableRow, rows: list[list[Array]]) -> None:
         """Adds a record's row, or the two rows of its pair."""
-        if self.count + len(rows) > MAX_ROWS:
-            raise InputError(f"The data has more than {MAX_ROWS:,} rows. Give a sample: a few thousand are plenty.")
+        check_row_count(self.count + len(rows))
         source = self.sources.setdefault(record.source, len(self.sources))
         rows = [[np.asarray(part, order="C") for part in row] for row in rows]
         keys = [self._key(row[: self._input_count]) for row in rows]

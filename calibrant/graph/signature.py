@@ -19,6 +19,8 @@ class Port(Record):
     """A NumPy type's name (`object` for strings), or `sequence` or `optional` where the port is no tensor."""
     shape: DeclaredShape | None
     """A size, a name or None for each axis; only a size is fixed. None when even the rank is unknown."""
+    imputed: bool = False
+    """Whether the model fills in missing values. Only `data_signature` tells."""
 
 
 class Signature(Document):

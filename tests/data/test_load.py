@@ -93,7 +93,7 @@ def test_a_table_of_features_is_one_input(store, tmp_path, content):
 def test_a_comma_is_decimal_only_where_the_file_shows_it(store, tmp_path):
     (path := tmp_path / "a.csv").write_text("a;b;c;d\n2,615;4,75;1.923,5;\N{MINUS SIGN}1,5\n")
     np.testing.assert_allclose(rows_of(open_dataset(store, DENSE, path))[2], [2.615, 4.75, 1923.5, -1.5])
-    path.write_text("a;b;c;d\n1,923.5;2,615;3;4\n")
+    path.write_text("a;b;c;d\n1;2,615;3;4\n")
     with pytest.raises(InputError, match="line 2, column 'b': '2,615' could be a fraction or thousands"):
         open_dataset(store, DENSE, path)
 

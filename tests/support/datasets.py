@@ -7,7 +7,8 @@ from calibrant.config.reading import ReadOptions, SplitOptions
 from calibrant.data.dataset import Dataset
 from calibrant.data.load import load_data
 from calibrant.data.split import Splits, split_data
-from calibrant.graph.signature import Port, Signature, signature_of
+from calibrant.graph.missing_values import data_signature
+from calibrant.graph.signature import Port, Signature
 from calibrant.store.graphs import get_graph
 
 
@@ -30,7 +31,7 @@ def store_dataset(store, model, data, *, metric="auto", beside=None, **options):
         model = get_graph(store, model)
     elif isinstance(model, onnx.ModelProto):
         model = ir.from_proto(model)
-    ports = model if isinstance(model, Signature) else signature_of(model)
+    ports = model if isinstance(model, Signature) else data_signature(model)
     uri = beside and str(beside / "model.onnx")
     return load_data(store, data, signature=ports, model=uri, options=ReadOptions(**options), metric=metric)
 

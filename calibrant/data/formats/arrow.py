@@ -11,21 +11,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calibrant.data.formats.table import SAMPLED_ROWS, Table, TableRow, is_clip, listed
+from calibrant.data.formats.numbers import parse_number
+from calibrant.data.formats.table import SAMPLED_ROWS, Table, TableRow, is_clip, is_nameless, listed
 from calibrant.errors import InputError
 
 BATCH_VALUES = 1 << 20
 BUFFER_BYTES = 1 << 20
-PANDAS_INDEX = "__index_level_"
 
 Batches = Callable[[Sequence[str]], Iterable[pa.RecordBatch]]
 
 
 class ArrowTable(Table):
-    def __init__(self, origin: Path | str, schema: pa.Schema, batches: Batches) -> None:
+    def __init__(self, origin: Path | str, schema: pa.Schema, batches: Batches, count: Callable[[], int]) -> None:
         super().__init__(origin)
-        self._batches = batches
-        self.columns = tuple(name for name in schema.names if not name.startswith(PANDAS_INDEX))
+        self._batches, self._count = batches, count
+        self.columns = tuple(name for name in schema.names if not is_nameless(name))
         if repeated := sorted({name for name in self.columns if len(schema.get_all_field_indices(name)) > 1}):
             raise InputError(f"{origin} has several columns called {listed(repeated)}. Rename all but one.")
         strings = [field.name for field in schema if _is_text(field.type)]
@@ -39,6 +39,10 @@ class ArrowTable(Table):
         self.has_single_values = not any(pa.types.is_nested(field.type) for field in schema)
         self.may_name_classes = any("string" in str(field.type) for field in schema)
 
+    def count_rows(self) -> int:
+        with _damage_reported(self.origin):
+            return self._count()
+
     def read(self, columns: Sequence[str]) -> Iterator[TableRow]:
         source, row = f"{self.name} row ", self.first_row
         with _damage_reported(self.origin):
@@ -49,7 +53,7 @@ class ArrowTable(Table):
 
 
 def arrow_in_memory(origin: str, table: pa.Table) -> ArrowTable:
-    return ArrowTable(origin, table.schema, lambda columns: table.select(columns).to_batches(1024))
+    return ArrowTable(origin, table.schema, lambda columns: table.select(columns).to_batches(1024), table.__len__)
 
 
 def open_parquet(path: Path) -> ArrowTable:
@@ -59,8 +63,8 @@ def open_parquet(path: Path) -> ArrowTable:
             yield from file.iter_batches(_rows_per_batch(file.metadata), columns=list(columns), use_threads=False)
 
     with _damage_reported(path), pq.ParquetFile(path) as file:
-        schema = file.schema_arrow
-    return ArrowTable(path, schema, batches)
+        schema, count = file.schema_arrow, file.metadata.num_rows
+    return ArrowTable(path, schema, batches, lambda: count)
 
 
 def open_arrow(path: Path) -> ArrowTable:
@@ -81,8 +85,12 @@ def open_arrow(path: Path) -> ArrowTable:
                 batch.validate(full=True)
                 yield batch
 
+    def count() -> int:
+        with opened() as (_, stored):
+            return sum(batch.num_rows for batch in stored)
+
     with _damage_reported(path), opened() as (schema, _):
-        return ArrowTable(path, schema, batches)
+        return ArrowTable(path, schema, batches, count)
 
 
 @contextmanager
@@ -125,7 +133,9 @@ def _cells(column: pa.Array) -> Iterable[Any]:
     if _is_list(column.type):
         return (_tensor(cell) for cell in column)
     cells: list[Any] = column.to_pylist()
-    return [float(cell) if cell is not None else None for cell in cells] if pa.types.is_decimal(column.type) else cells
+    if not pa.types.is_decimal(column.type):
+        return cells
+    return [None if cell is None else parse_number(str(cell)) for cell in cells]
 
 
 def _tensor(cell: pa.Scalar) -> Any:

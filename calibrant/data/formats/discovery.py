@@ -3,8 +3,9 @@
 import errno
 import glob
 import os
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
@@ -12,11 +13,25 @@ from calibrant.config.metrics import TRANSCRIPT_NAMES
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.arrow import open_arrow, open_parquet
 from calibrant.data.formats.delimited import DelimitedTable
-from calibrant.data.formats.lines import JsonLinesTable, TextTable, open_json
+from calibrant.data.formats.folder_columns import folder_classes, partitions_of, with_columns
+from calibrant.data.formats.header import named_columns
+from calibrant.data.formats.json_rows import JsonLinesTable, open_json
 from calibrant.data.formats.media import MediaFolder, MediaTable
 from calibrant.data.formats.npy import ArrayTable, open_npy, open_npz
+from calibrant.data.formats.npy_sets import NpySet, find_sets
 from calibrant.data.formats.onnx_sets import INPUT_FILE, OnnxSet
-from calibrant.data.formats.table import LABEL_NAMES, Table, find_column, is_clip, is_image_name, listed
+from calibrant.data.formats.plain_text import open_text
+from calibrant.data.formats.table import (
+    LABEL_NAMES,
+    Table,
+    find_column,
+    in_one_order,
+    is_clip,
+    is_image_name,
+    listed,
+    plain_name,
+    quoted,
+)
 from calibrant.data.formats.walk import is_in_home, is_stray, walk
 from calibrant.errors import InputError
 
@@ -26,7 +41,7 @@ _TEXT_READERS: dict[str, Reader] = {
     **dict.fromkeys((".csv", ".tsv"), DelimitedTable),
     **dict.fromkeys((".jsonl", ".ndjson"), lambda path, options: JsonLinesTable(path, options.encoding)),
     ".json": lambda path, options: open_json(path, options.encoding),
-    ".txt": lambda path, options: TextTable(path, options.encoding),
+    ".txt": open_text,
 }
 READERS: dict[str, Reader] = {
     ".npy": lambda path, _: open_npy(path),
@@ -44,29 +59,46 @@ _KIND_WEIGHTS = dict.fromkeys(("ONNX tensors", "arrays", "tables", "images", "cl
     "JSON files": 0.0,
 }
 
+# Models, code and settings, which nobody takes for data. A run's own output is among them.
+_NEVER_DATA = re.compile(
+    r".*\.(onnx(_data)?|data|md|py|ipynb|ya?ml|log|html|lock|crc)"
+    r"|(.*/)?(.*config|tokenizer|vocab|special_tokens_map|dataset_(infos?|dict)|state)\.json"
+)
+# What `datasets` keeps of each `map` and `filter`, beside the data itself.
+_CACHE = re.compile(r"(.*/)?cache-[^/]*\.arrow")
 
-def open_files(spec: str, options: ReadOptions) -> Iterator[Table]:
-    """The tables one at a time, so that a folder of many is never held at once."""
+
+def open_files(spec: str, options: ReadOptions, inputs: Collection[str] = ()) -> Iterator[Table]:
+    """The tables one at a time, so that a folder of many is never held at once. Files may be named after `inputs`."""
     path = Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111 (`Path.expanduser` raises on ~draft.txt)
     if path.is_file() and not is_image_name(path.name) and not is_clip(path.name):
         yield _open_file(path, options)
         return
     folder, names = _list(spec, path)
     kinds = defaultdict(list)
-    for name in names:
+    candidates = [name for name in names if not _NEVER_DATA.fullmatch(name.casefold())]
+    for name in [name for name in candidates if not _CACHE.fullmatch(name)] or candidates:
         if kind := _kind_of(name):
             kinds[kind].append(name)
     if not kinds:
         found = f"only {listed(names)}" if names else "no files"
         raise InputError(f"{spec} holds {found}. Give {FORMATS}, or a module:function that reads your format.")
     kind = max(_KIND_WEIGHTS, key=lambda kind: (len(kinds.get(kind, ())) * _KIND_WEIGHTS[kind], kind in kinds))
+    read = kinds[kind]
     if kind in ("images", "clips"):
-        yield from _open_media(folder, kinds[kind], kinds["tables"], options)
-        return
-    others = [name for other in ("arrays", "tables", "images", "clips") if other != kind for name in kinds[other]]
-    for table in _open_many(folder, kinds[kind], options):
-        if others:
-            table.notes += (f"Only the {kind} in {folder.name} were read, and not {listed(others)}.",)
+        media = list(_open_media(folder, read, kinds["tables"], options))
+        read, tables = [*read, *(os.path.relpath(table.origin, folder) for table in media)], iter(media)
+    elif kind == "arrays" and (sets := _find_sets(read, options, inputs)):
+        read = [name for files in sets for name in files.values()]
+        paths = ({column: folder / name for column, name in files.items()} for files in sets)
+        tables = (NpySet(files, is_one_of_many=len(sets) > 1) for files in paths)
+    else:
+        tables = _open_many(folder, read, options, inputs)
+    others = sorted(set(candidates).difference(read))
+    notes = (f"Passed over in {quoted(folder.name)}: {listed(others)}.",) if others else ()
+    for table in in_one_order(tables):
+        table.notes += notes
+        table.folders = Path(os.path.relpath(table.origin, folder)).parts[:-1]
         yield table
 
 
@@ -92,7 +124,9 @@ def _list(spec: str, path: Path) -> tuple[Path, list[str]]:
     if path.exists():
         raise InputError(f"{spec} is a pipe or a device, which cannot be read twice. Save the data as a file.")
     found = glob.glob(os.path.expanduser(spec), recursive=True)  # noqa: PTH111, PTH207
-    matches = [Path(match).absolute() for match in found if not is_stray(Path(match).name)]
+    matches = [
+        Path(match).absolute() for match in found if not is_stray(Path(match).name, is_folder=Path(match).is_dir())
+    ]
     ours = {parent for parent in {match.parent for match in matches} if is_in_home(parent)}
     matches = [match for match in matches if match.parent not in ours]
     if not matches:
@@ -128,15 +162,29 @@ def _open_file(path: Path, options: ReadOptions) -> Table:
     return MediaTable(table, path.parent, options) if table.names_images or table.clips else table
 
 
-def _open_many(folder: Path, names: list[str], options: ReadOptions) -> Iterator[Table]:
+def _find_sets(names: list[str], options: ReadOptions, inputs: Collection[str]) -> list[dict[str, str]]:
+    columns = (options.columns.get(name, (name,)) for name in inputs if name not in options.constants)
+    fed = {plain_name(name) for given in columns for name in given}
+    return find_sets(names, fed, named_columns(options)) if inputs else []
+
+
+def _open_many(folder: Path, names: list[str], options: ReadOptions, inputs: Collection[str]) -> Iterator[Table]:
+    wanted = named_columns(options).union(map(plain_name, inputs))
+    classes, notes = folder_classes(names) if options.label is None else ({}, ())
+    # Folders with numbers more often hold shards, years or single samples than classes.
+    numbers = {name for name in classes.values() if name.isdecimal()}
+    are_classes = not numbers or (_kind_of(names[0]) != "arrays" and numbers == set(map(str, range(len(numbers)))))
     sets = defaultdict(list)
-    for path in (folder / name for name in names):
-        if path.suffix == ".pb":
+    for name in names:
+        if (path := folder / name).suffix == ".pb":
             sets[path.parent].append(path)
             continue
-        table = _open_file(path, options)
+        table = with_columns(_open_file(path, options), partitions_of(name, wanted))
         if isinstance(table, ArrayTable):
             table.may_be_one_feed = len(names) > 1
+        if are_classes and not find_column(table.columns, *LABEL_NAMES, "score") and not table.clips:
+            table = with_columns(table, {"label": classes[name]} if classes else {})
+            table.notes += notes
         yield table
     yield from (OnnxSet(place, files) for place, files in sets.items())
 

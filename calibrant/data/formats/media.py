@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.config.reading import ReadOptions
+from calibrant.data.formats.folder_columns import folder_classes
 from calibrant.data.formats.table import Table, TableRow, is_blank, is_clip, quoted
 from calibrant.data.formats.walk import walk
 from calibrant.errors import InputError
@@ -26,8 +27,9 @@ class MediaFolder(Table):
         chosen, self.notes = _sample(enumerate(names), self, options)
         self._names = {row: names[row] for row in sorted(chosen)}
         self.length = len(self._names)
-        classes = {_class_of(name) for name in names}
-        self.columns = (*self.media, "label") if len(classes) > 1 and "" not in classes else self.media
+        self._classes, notes = folder_classes(names)
+        self.notes += notes
+        self.columns = (*self.media, "label") if self._classes else self.media
 
     @property
     def files(self) -> list[Path]:
@@ -35,7 +37,7 @@ class MediaFolder(Table):
 
     def read(self, columns: Sequence[str]) -> Iterator[TableRow]:
         for row, name in self._names.items():
-            yield TableRow(name, row, {self.media[0]: self._folder / name, "label": _class_of(name)})
+            yield TableRow(name, row, {self.media[0]: self._folder / name, "label": self._classes.get(name)})
 
     def where(self, record: TableRow, column: str | None = None) -> str:
         return str(self._folder / record.source)
@@ -51,7 +53,7 @@ class MediaTable(Table):
         self.clips = table.clips
         names = ((record.row, _name_in(record, self.media[0])) for record in table.read(table.media))
         self._chosen, self.notes = _sample((item for item in names if item[1]), self, options)
-        self.length = len(self._chosen)
+        self.length, self.notes = len(self._chosen), table.notes + self.notes
 
     @property
     def files(self) -> list[Path]:
@@ -97,12 +99,6 @@ def _name_in(record: TableRow, column: str) -> str:
     if _is_embedded(cell):
         return str(record.row)
     return str((cell.get("path") if isinstance(cell, Mapping) else cell) or "").strip()
-
-
-def _class_of(name: str) -> str:
-    """The folder of the image, less an `images` folder inside its class's."""
-    folders = [folder for folder in name.split("/")[:-1] if folder.casefold() != "images"]
-    return folders[-1] if folders else ""
 
 
 def _file_name(name: str) -> str:

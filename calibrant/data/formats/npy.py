@@ -51,6 +51,9 @@ class ArrayTable(Table):
         self.may_be_one_feed = False
         """Set where the table is one of many, each of which could be a single sample."""
 
+    def count_rows(self) -> int:
+        return min((column.shape[0] for column in self.arrays.values() if column.shape), default=1)
+
     def read(self, columns: Sequence[str]) -> Iterator[TableRow]:
         arrays = {name: self.arrays[name] for name in columns}
         lengths = {name: column.shape[0] for name, column in arrays.items() if column.shape}
@@ -75,7 +78,11 @@ def column_of(array: Array) -> Column:
 
 
 def open_npy(path: Path) -> ArrayTable:
-    return ArrayTable(path, {UNNAMED: _stored_column(lambda: path.open("rb"), str(path))})
+    return ArrayTable(path, {UNNAMED: npy_column(path)})
+
+
+def npy_column(path: Path) -> Column:
+    return _stored_column(lambda: path.open("rb"), str(path))
 
 
 def open_npz(path: Path) -> ArrayTable:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -11,7 +12,12 @@ from calibrant.errors import InputError
 
 # The one column of data that has no names: a bare array, or lines of text.
 UNNAMED = "arr_0"
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+MAX_ROWS = 1_000_000
+MAX_COLUMNS = 65536
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".avif", ".heic", ".heif"),
+    *(".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus")
 LABEL_NAMES = ("label", "labels")
 TEXT_NAMES = ("text", "sentence")
@@ -29,7 +35,10 @@ USUAL_TEXT_NAMES = frozenset(TEXT_NAMES).union(*PAIR_NAMES)
 SAMPLED_ROWS = 64
 """How many of its first rows tell what a column holds."""
 _AUDIO_START = re.compile(rb"RIFF....WAVE|RF64|fLaC|OggS|ID3|\xff[\xe0-\xff]", re.DOTALL)
-_NUMBERS = re.compile(r"[\s\[]*(?:[-+\u2212]?\.?\d[\d.,eE+\-\s\[\]]*|true|false|nan|-?inf)", re.IGNORECASE)
+_NUMBERS = re.compile(r"[\s\[]*(?:[-+\u2212]?[.,]?\d[\d.,'\u2019eE+\-\s\[\]]*|true|false|nan|-?inf)", re.IGNORECASE)
+# How pandas, R, Excel, databases and Weka write a number that is not there.
+_MISSING = frozenset(("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n", "?"))
+_NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)*|__index_level_\d+__")
 
 
 class TableRow(NamedTuple):
@@ -62,6 +71,8 @@ class Table(ABC):
     length: int | None = None
     """The number of rows, where they are slow enough to show progress."""
     notes: tuple[str, ...] = ()
+    folders: tuple[str, ...] = ()
+    """Those between the data's folder and the file."""
     first_row = 0
     """Set where the table is one batch of many, so that the numbers run on."""
 
@@ -85,6 +96,10 @@ class Table(ABC):
     def read(self, columns: Sequence[str]) -> Iterator[TableRow]:
         """The rows, one at a time, with at least these columns."""
 
+    def count_rows(self) -> int:
+        """As far as it can be told without preparing them. Counting may stop past `MAX_ROWS`."""
+        return self.length or 0
+
     def where(self, record: TableRow, column: str | None = None) -> str:
         place = place_of(record.source, record.row)
         place = str(self.origin.parent / place) if isinstance(self.origin, Path) else place
@@ -99,19 +114,37 @@ class Table(ABC):
         for name in self.columns:
             given = [record.cells[name] for record in first if name in record.cells]
             cells = [cell for cell in given if not is_blank(cell)]
-            has_words = bool(cells) and 2 * sum(map(spells_numbers, cells)) <= len(cells)
             if 2 * sum(map(is_image_name, cells)) > len(cells):
                 images.append(name)
             elif 2 * sum(map(is_clip, cells)) > len(cells):
                 clips.append(name)
-            elif has_words or (given and plain_name(name) in USUAL_TEXT_NAMES):
+            elif holds_words(cells) or (given and plain_name(name) in USUAL_TEXT_NAMES):
                 texts.append(name)
         self.texts, self.images, self.names_images = tuple(texts), tuple(images), bool(images)
         self.clips = tuple(clips)
 
 
+def in_one_order(tables: Iterable[Table]) -> Iterator[Table]:
+    """Gives columns the order of the first table that has the same names, since some are joined in that order."""
+    orders: dict[frozenset[str], dict[str, int]] = {}
+    for table in tables:
+        names = list(map(plain_name, table.columns))
+        order = orders.setdefault(frozenset(names), {name: at for at, name in enumerate(names)})
+        if not table.is_in_input_order and names != list(order):
+            places = {name: order[plain_name(name)] for name in table.columns}
+            table.columns, table.texts, table.images = (
+                tuple(sorted(kind, key=places.__getitem__)) for kind in (table.columns, table.texts, table.images)
+            )
+        yield table
+
+
 def place_of(source: str, row: int) -> str:
     return f"{source}{row}" if source.endswith(" ") else source
+
+
+def numbered_name(position: int) -> str:
+    """Of a column in a file without a header."""
+    return f"column {position + 1}"
 
 
 def positional_name(position: int) -> str:
@@ -121,6 +154,21 @@ def positional_name(position: int) -> str:
 
 def is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def is_nameless(column: str) -> bool:
+    """pandas saves its index without a name, and names it `Unnamed: 0` when it reads the file again."""
+    return _NAMELESS.fullmatch(column) is not None
+
+
+def is_missing(cell: object) -> bool:
+    """For a cell that should hold a number."""
+    return cell is None or (isinstance(cell, str) and cell.strip().casefold() in _MISSING)
+
+
+def holds_words(column: Iterable[str]) -> bool:
+    cells = [cell for cell in column if not is_missing(cell)]
+    return bool(cells) and 2 * sum(map(spells_numbers, cells)) <= len(cells)
 
 
 def spells_numbers(cell: str) -> bool:
@@ -141,6 +189,7 @@ def is_clip(cell: object) -> bool:
     return isinstance(cell, str | PurePath) and str(cell).strip().casefold().endswith(AUDIO_SUFFIXES)
 
 
+@lru_cache(maxsize=MAX_COLUMNS)
 def plain_name(name: str) -> str:
     """A name without the differences that people and exporters make: case, spacing and TensorFlow's affixes."""
     words = unicodedata.normalize("NFKC", name).casefold().replace("-", " ").split()

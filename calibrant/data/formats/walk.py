@@ -1,6 +1,7 @@
 """Walks the user's folders, past what is not data."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,12 +10,14 @@ from calibrant.store.objects import MARKER
 
 MAX_FILES = 2_000_000
 MAX_DEPTH = 32
-_NOT_DATA = ("readme", "license", "licence", "__macosx", "__pycache__")
+_STRAY_FOLDERS = re.compile(r"__macosx|__pycache__|_delta_log|_temporary")
+_STRAY_FILES = re.compile(r"(readme|licen[cs]e)(\.(txt|md|rst))?|thumbs\.db|desktop\.ini|_success|_(common_)?metadata")
 
 
-def is_stray(name: str) -> bool:
+def is_stray(name: str, *, is_folder: bool) -> bool:
     """What operating systems, editors and archives leave among the data."""
-    return name.startswith((".", "~$")) or name.casefold().partition(".")[0] in _NOT_DATA
+    strays = _STRAY_FOLDERS if is_folder else _STRAY_FILES
+    return name.startswith((".", "~$")) or strays.fullmatch(name.casefold()) is not None
 
 
 def is_in_home(folder: Path) -> bool:
@@ -35,9 +38,9 @@ def walk(folder: Path) -> list[str]:
         with os.scandir(place) as entries:
             found = sorted((entry.name, entry.is_dir(), entry.is_file()) for entry in entries)
         for name, is_folder, is_file in found:
-            if is_folder and not is_stray(name):
+            if is_folder and not is_stray(name, is_folder=True):
                 yield from below(place / name, f"{prefix}{name}/")
-            elif is_file and not is_stray(name):
+            elif is_file and not is_stray(name, is_folder=False):
                 yield prefix + name
 
     names = []

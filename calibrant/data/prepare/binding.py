@@ -1,6 +1,5 @@
 """Which of a table's columns feed which of the model's inputs."""
 
-import math
 from dataclasses import dataclass, field
 
 from calibrant.config.metrics import NONE, MetricSpec
@@ -9,6 +8,7 @@ from calibrant.data.formats.media import MediaFolder
 from calibrant.data.formats.npy import ArrayTable
 from calibrant.data.formats.table import LABEL_NAMES, Table, find_column, listed, quoted, require_column
 from calibrant.data.prepare.audio import takes_audio
+from calibrant.data.prepare.features import find_features
 from calibrant.data.prepare.images import takes_images
 from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.data.prepare.text_columns import are_separate, find_text
@@ -68,11 +68,8 @@ def bind(table: Table, roles: InputRoles, options: ReadOptions, metric: MetricSp
     if table.is_in_input_order:
         _bind_by_position(binding, table, free(), wanted, missing(), options)
     numbers = [name for name in free() if name not in table.texts and name not in table.media]
-    if len(missing()) == 1 and len(numbers) > 1 and table.has_single_values:
-        name = missing()[0]
-        sizes = (roles.inputs[name].shape or ())[1:]
-        if math.prod(size if isinstance(size, int) else 0 for size in sizes) == len(numbers):
-            binding.features[name] = tuple(numbers)
+    if len(missing()) == 1 and (features := find_features(table, numbers, roles.inputs[missing()[0]])):
+        binding.features[missing()[0]] = features
     if missing():
         raise _unfed(table, roles, missing())
     if options.label is False or metric is NONE:
@@ -91,10 +88,11 @@ def _find_label(table: Table, options: ReadOptions, metric: MetricSpec) -> str |
 
 def _bind_by_name(binding: Binding, table: Table, roles: InputRoles, wanted: list[str], options: ReadOptions) -> None:
     for name in wanted:
-        if name in options.columns:
-            column: str | None = require_column(table, options.columns[name], "reading.columns")
-        else:
-            column = find_column(table.columns, name)
+        given = tuple(require_column(table, column, "reading.columns") for column in options.columns.get(name, ()))
+        if len(given) > 1:
+            binding.features[name] = given
+            continue
+        column = given[0] if given else find_column(table.columns, name)
         if column is None or (name == roles.token_ids and column in table.texts):
             continue
         is_image = column in table.images and takes_images(roles.inputs[name])

@@ -33,6 +33,8 @@ class Companions:
 
     @cached_property
     def preprocessor(self) -> Path | None:
+        if self._options.image.preprocessor is False:
+            return None
         return self._find(
             "preprocessor_config.json", self._options.image.preprocessor or self._options.audio.preprocessor
         )

@@ -1,6 +1,5 @@
 """Tables as samples: each row's values by the model's inputs."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -11,11 +10,12 @@ from calibrant.arrays import Array
 from calibrant.config.metrics import MetricSpec
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.npy import ArrayTable
-from calibrant.data.formats.numbers import as_numbers
+from calibrant.data.formats.numbers import with_nan
 from calibrant.data.formats.table import CellError, Table, TableRow, is_blank, listed, quoted
 from calibrant.data.prepare.audio import AudioPreparer
 from calibrant.data.prepare.binding import Binding, bind
 from calibrant.data.prepare.companions import Companions, may_hide_padding
+from calibrant.data.prepare.features import as_feature, check_same_features
 from calibrant.data.prepare.feeds import Sample
 from calibrant.data.prepare.images import ImagePreparer
 from calibrant.data.prepare.input_roles import InputRoles, describe
@@ -42,6 +42,8 @@ class SampleReader:
         self._listeners: dict[str, AudioPreparer] = {}
         self.labels = Labels(options, roles, metric)
         self.reads_windows = False
+        self.features: dict[str, tuple[str, ...]] = {}
+        """The first table's."""
 
     @property
     def notes(self) -> list[str]:
@@ -51,7 +53,16 @@ class SampleReader:
         key = (type(table), table.columns, table.texts, table.images, table.clips)
         if key not in self._bindings:
             self._bindings[key] = bind(table, self._roles, self._options, self._metric)
+            for name, columns in self._bindings[key].features.items():
+                check_same_features(table, columns, self.features.setdefault(name, columns))
         return self._bindings[key]
+
+    def count_rows(self, table: Table) -> int:
+        """Without preparing them. Windows of running text are not counted."""
+        binding = self.binding(table)
+        if table.is_plain_text and binding.text and self._is_running_text:
+            return 0
+        return 1 if isinstance(table, ArrayTable) and self._is_one_feed(table, binding) else table.count_rows()
 
     def pad_id(self, table: Table) -> int | None:
         has_tokenizer = (self.binding(table).text or may_hide_padding(table)) and self._companions.tokenizer
@@ -95,9 +106,11 @@ class SampleReader:
             except CellError as error:
                 raise InputError(f"{table.where(record, column)}: {error}.") from None
 
-        values = self._constants | {name: record.cells[column] for name, column in binding.tensors.items()}
+        values, ports = dict(self._constants), self._roles.inputs
+        for name, column in binding.tensors.items():
+            values[name] = with_nan(record.cells[column]) if ports[name].imputed else record.cells[column]
         for name, columns in binding.features.items():
-            values[name] = [cell(column, _as_feature) for column in columns]
+            values[name] = [cell(column, partial(as_feature, port=ports[name])) for column in columns]
         for name, column in binding.images.items():
             values[name] = cell(column, self._preparer(name).prepare)
         label = None
@@ -159,13 +172,3 @@ class SampleReader:
             return as_feed(as_type(array, port), shape)
         except CellError as error:
             raise InputError(f"reading.constants, {quoted(name)}: {error}. The model takes {describe(port)}.") from None
-
-
-def _as_feature(cell: Any) -> float:
-    try:
-        number = as_numbers(cell)
-        if number.ndim or not math.isfinite(number):
-            raise CellError(f"it holds {quoted(cell)}")
-    except CellError as error:
-        raise CellError(f"{error}. The model takes one number from each column") from None
-    return float(number)

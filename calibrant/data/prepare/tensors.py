@@ -16,6 +16,7 @@ def as_type(array: Array, port: Port) -> Array:
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         # An additive attention mask is 0 and minus infinity.
         bad = ~np.isfinite(array) & ~(np.isneginf(array) & ("mask" in port.name.casefold()))
+        bad &= ~(np.isnan(array) & port.imputed)
         if bad.any():
             raise CellError(f"it holds {'NaN' if np.isnan(array[bad][0]) else 'an infinity'}{_position(bad)}")
     if array.dtype == wanted:

@@ -204,7 +204,7 @@ def test_the_digest_follows_images_their_classes_and_the_preprocessor(tmp_path, 
 
     save(photos / "cat" / "a.png", shade(1))
     seen = [digest()]
-    (photos / "notes.txt").write_text("stray")
+    (photos / "model.int8.onnx").write_text("output")
     assert digest() == seen[0]
     for change in (
         lambda: save(photos / "cat" / "a.png", shade(2)),

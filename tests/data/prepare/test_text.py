@@ -122,7 +122,7 @@ def test_another_encoding_is_named_and_not_guessed(read):
         ("a.csv", "text,label\ngood,1\nbad, film,0\n", "line 3 has 3 cells, but the header has 2"),
         ("a.csv", 'text,label\n"good,1\nbad,0\n', "line 2 cannot be read"),
         ("a.csv", "text,text\ngood,bad\n", "several columns called 'text'"),
-        ("a.csv", "a,b,c\ngood,bad,film\n", r"several columns of text: 'a', 'b', 'c'.*reading\.text"),
+        ("a.csv", "a,b,c\ngood film,bad,film\n", r"several columns of text: 'a', 'b', 'c'.*reading\.text"),
         ("a.csv", "a,b\n1,2\n", r"no column for the model's input 'input_ids' as int64 \[batch, seq\]"),
         ("a.csv", "text,label\n", "has no rows"),
         ("a.csv", "", "has no rows"),
