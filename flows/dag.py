@@ -34,8 +34,18 @@ class Calibrated(Inputs):
 
 
 @dataclass(frozen=True)
+class Prepared:
+    """What every search for a target reads."""
+
+    fit: Ref
+    costs: Ref | None
+    sensitivity: Ref | None
+
+
+@dataclass(frozen=True)
 class Quantized:
     fit: Ref
+    choice: Ref
     emitted: Ref
     coverage: Ref
 
@@ -65,7 +75,7 @@ def calibrate(steps: "Steps", job: Job, inputs: Inputs, passes: Sequence[str]) -
     return Calibrated(source, splits, graph, plan, statistics, choosing_reference, gate_reference)
 
 
-def quantize(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) -> Quantized:
+def prepare(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) -> Prepared:
     graph, plan, statistics = calibrated.graph, calibrated.plan, calibrated.statistics
     reference = calibrated.choosing_reference
     fit = steps.fit(
@@ -87,22 +97,29 @@ def quantize(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) -
         sensitivity = steps.sensitivity(
             graph=graph, plan=plan, statistics=statistics, fit=fit, reference=reference, gate=job.gate
         )
+    return Prepared(fit, costs, sensitivity)
+
+
+def quantize(steps: "Steps", job: Job, calibrated: Calibrated, prepared: Prepared, target: Target) -> Quantized:
+    graph, plan, statistics, fit = calibrated.graph, calibrated.plan, calibrated.statistics, prepared.fit
     choice = steps.search(
         graph=graph,
         plan=plan,
         statistics=statistics,
         fit=fit,
-        reference=reference,
-        sensitivity=sensitivity,
-        costs=costs,
+        reference=calibrated.choosing_reference,
+        sensitivity=prepared.sensitivity,
+        costs=prepared.costs,
         target=target,
         precision=job.precision,
         gate=job.gate,
         options=job.search,
     )
     emitted = steps.emit(graph=graph, plan=plan, fit=fit, choice=choice, target=target)
-    coverage = steps.coverage(emitted=emitted, plan=plan, choice=choice, statistics=statistics, target=target)
-    return Quantized(fit, emitted, coverage)
+    coverage = steps.coverage(
+        source=graph, emitted=emitted, plan=plan, choice=choice, statistics=statistics, target=target
+    )
+    return Quantized(fit, choice, emitted, coverage)
 
 
 def judge(steps: "Steps", job: Job, calibrated: Calibrated, quantized: Quantized, target: Target) -> Ref:
@@ -131,6 +148,12 @@ def judge(steps: "Steps", job: Job, calibrated: Calibrated, quantized: Quantized
     )
 
 
-def reach_verdict(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) -> Ref:
-    """All that a target does by itself."""
-    return judge(steps, job, calibrated, quantize(steps, job, calibrated, target), target)
+def reach_verdict(steps: "Steps", job: Job, calibrated: Calibrated, target: Target, *, retry: bool = True) -> None:
+    """All that a target does by itself. With `retry`, a plan that the gate refuses is followed by a safer one."""
+    prepared = prepare(steps, job, calibrated, target)
+    first = quantize(steps, job, calibrated, prepared, target)
+    verdict = judge(steps, job, calibrated, first, target)
+    if retry and (safer := steps.safer_search(choice=first.choice, verdict=verdict, options=job.search)):
+        second = quantize(steps, job.model_copy(update={"search": safer}), calibrated, prepared, target)
+        if second.emitted != first.emitted:
+            judge(steps, job, calibrated, second, target)

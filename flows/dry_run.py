@@ -31,5 +31,5 @@ def step_names(job: Job) -> dict[str, list[str]]:
         for target in targets:
             steps: Any = _StandIn(names[target.name])
             calibrated = dag.calibrate(steps, job, dag.read_inputs(steps, job, job.model[0]), passes)
-            dag.reach_verdict(steps, job, calibrated, target)
+            dag.reach_verdict(steps, job, calibrated, target, retry=False)
     return names

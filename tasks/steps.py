@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from calibrant.config.quantization import CalibrationOptions
+from calibrant.config.quantization import CalibrationOptions, SearchOptions
 from calibrant.data.dataset import Dataset
 from calibrant.evaluate.metrics.custom import metric_source
 from calibrant.evaluate.reference import Reference, reference_outputs
@@ -11,6 +11,7 @@ from calibrant.gate.accuracy import measure_accuracy
 from calibrant.gate.coverage import measure_coverage
 from calibrant.gate.depth import measure_depth
 from calibrant.gate.drift import measure_drift
+from calibrant.gate.second_try import safer_search
 from calibrant.gate.shards import run_shard
 from calibrant.gate.speed import Timing, measure_speed, speed_passed
 from calibrant.gate.verdict import judge
@@ -22,11 +23,14 @@ from calibrant.quant.calibrate.step import collect_statistics
 from calibrant.quant.emit.step import emit
 from calibrant.quant.fit.step import fit_layers
 from calibrant.quant.plan.step import plan_layers
+from calibrant.quant.spec.choice import Choice
 from calibrant.records import Ref
-from calibrant.runtime.machine import machine
-from calibrant.search.costs import measure_costs
+from calibrant.runtime.contention import still_holds
+from calibrant.runtime.machine import cpu_features, machine
+from calibrant.search.costs import Costs, measure_costs
 from calibrant.search.sensitivity import measure_sensitivity
 from calibrant.search.step import choose_precisions
+from calibrant.store.objects import Store
 from calibrant.targets.table import Target
 from calibrant.tasks.inputs import InputSteps
 from calibrant.tasks.lineage import Lineage
@@ -45,9 +49,9 @@ class Steps(InputSteps):
         self.check_passes = Step(lineage, "check-passes", check_passes)
         self.merge_statistics = Step(lineage, "merge-statistics", merge_statistics)
         self.fit = Step(lineage, "fit", fit_layers)
-        self.costs = Step(lineage, "costs", measure_costs, local=True)
+        self.costs = Step(lineage, "costs", measure_costs, lasting=_costs_hold, local=True)
         self.sensitivity = Step(lineage, "sensitivity", measure_sensitivity)
-        self.search = Step(lineage, "search", choose_precisions)
+        self.search = Step(lineage, "search", choose_precisions, identify=_on_this_machine, lasting=_choice_holds)
         self.emit = Step(lineage, "emit", emit)
         self.coverage = Step(lineage, "coverage", measure_coverage)
         self.depth = Step(lineage, "depth", measure_depth)
@@ -75,7 +79,9 @@ class Steps(InputSteps):
             )
             for index in range(count if job.execution.dask and count > 1 else 0)
         ]
-        return Step(self._lineage, "accuracy", measure_accuracy, local=job.gate.metric.is_custom)(
+        return Step(
+            self._lineage, "accuracy", measure_accuracy, identify=_on_this_cpu, local=job.gate.metric.is_custom
+        )(
             emitted=emitted,
             reference=reference,
             runtime=target.runtime,
@@ -86,9 +92,34 @@ class Steps(InputSteps):
     def plan_memory(self, name: str, /, *, graph: Ref, timing: Ref) -> Ref:
         return Step(self._lineage, name, plan_memory)(graph=graph, shapes=Timing.get(self._run.store, timing).shapes)
 
+    def safer_search(self, *, choice: Ref, verdict: Ref, options: SearchOptions) -> SearchOptions | None:
+        """No step: it only reads their results."""
+        if not (found := safer_search(self._run.store, choice=choice, verdict=verdict, options=options)):
+            return None
+        self._lineage.notes.append(found.note)
+        return found.options
+
     def _shards(self, rows: int) -> int:
         return math.ceil(rows / self._run.job.execution.shard_rows)
 
 
 def _with_pass_version(arguments: dict[str, Any]) -> dict[str, object]:
     return arguments | {"version": pass_version(arguments["name"])}
+
+
+def _on_this_cpu(arguments: dict[str, Any]) -> dict[str, object]:
+    """Runtimes pick their kernels, and OpenVINO its float type, by the CPU's instructions."""
+    return arguments | {"cpu": cpu_features()}
+
+
+def _on_this_machine(arguments: dict[str, Any]) -> dict[str, object]:
+    """With costs, the search may race plans."""
+    return arguments | {"machine": machine()} if arguments["costs"] else _on_this_cpu(arguments)
+
+
+def _costs_hold(store: Store, costs: Ref) -> bool:
+    return still_holds(was_busy=Costs.get(store, costs).busy)
+
+
+def _choice_holds(store: Store, choice: Ref) -> bool:
+    return still_holds(was_busy=Choice.get(store, choice).busy)

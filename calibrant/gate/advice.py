@@ -1,9 +1,11 @@
 """What to try after a failed gate."""
 
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 from json import dumps
 
+from calibrant.config.gate import GateOptions
 from calibrant.gate.accuracy import Accuracy
 from calibrant.gate.coverage import Coverage
 from calibrant.gate.depth import Depth
@@ -36,22 +38,12 @@ def _added_noise(depth: Depth) -> dict[str, float]:
     return {name: noise - before for name, noise, before in steps if noise > before}
 
 
-def advise(failed: set[str], at_fault: Sequence[str], accuracy: Accuracy, coverage: Coverage) -> Iterator[str]:
-    if at_fault:
-        setting = shlex.quote(f"layers.exclude={dumps(list(at_fault), ensure_ascii=False)}")
-        yield f"Keep the layers that add the most error in float, beside any that you exclude already: --set {setting}"
-    if failed & INACCURATE and any(layer.precision.is_integer for layer in coverage.layers):
-        yield "Calibrate on more rows that are like the gate's, or keep the compute in float with --precision weights."
-    if failed & {"worst_rows", "ruined_row", "finite"}:
-        yield "Look at the rows that changed most: inputs unlike the calibration data get clipped."
-    unstable = {layout.name for layout in accuracy.layouts if layout.kind != "ignore" and layout.data_dependent} | {
-        deviation.output for deviation in accuracy.deviations if deviation.kind == "exact" and "agreement" in failed
-    }
-    if unstable and failed & INACCURATE:
-        yield (
-            f"A near tie can change {', '.join(sorted(unstable))} at no cost to the task. If so, set it to `ignore` in "
-            "gate.outputs.kinds and judge the model by its other outputs and a --metric of your own."
-        )
+def advise(
+    failed: set[str], at_fault: Sequence[str], accuracy: Accuracy, coverage: Coverage, options: GateOptions
+) -> Iterator[str]:
+    """A file that Calibrant did not plan has no layers."""
+    if failed & INACCURATE:
+        yield from _for_accuracy(failed, at_fault, accuracy, coverage, options)
     if "int8_share" in failed:
         kept = [layer for layer in coverage.layers if not layer.precision.is_quantized]
         for layer in sorted(kept, key=lambda layer: -layer.weights)[:3]:
@@ -62,3 +54,43 @@ def advise(failed: set[str], at_fault: Sequence[str], accuracy: Accuracy, covera
             "Set gate.timing.batch_size and gate.timing.threads to what you serve, and run on a quiet machine. "
             "If only size matters, use --precision weights, whose speed is not gated."
         )
+
+
+def _for_accuracy(
+    failed: set[str], at_fault: Sequence[str], accuracy: Accuracy, coverage: Coverage, options: GateOptions
+) -> Iterator[str]:
+    if exclusion := _exclusion(at_fault, coverage, options):
+        yield f"Keep the layers that add the most error in float, beside any that you exclude already: {exclusion}"
+    if not coverage.layers:
+        yield "Quantize the model with `calibrant run`, which searches for a plan that passes."
+    elif any(layer.precision.is_integer for layer in coverage.layers):
+        yield "Calibrate on more rows that are like the gate's, or keep the compute in float with --precision weights."
+    elif not exclusion:
+        yield "Rounding the weights alone is too much for this model. Serve it in FP32, or allow more error in `gate`."
+    if failed & {"worst_rows", "ruined_row", "finite"}:
+        yield "Look at the rows that changed most: inputs unlike the calibration data get clipped."
+    if "sigmoid_kl" in failed and "kl" not in failed:
+        names = (layout.name for layout in accuracy.layouts if layout.may_be_sigmoid)
+        settings = " ".join(f"--set {shlex.quote(f'gate.outputs.kinds.{name}=scores')}" for name in names)
+        yield f"If you read the logits only through a softmax, say so: {settings}"
+    judged = [layout for layout in accuracy.layouts if layout.kind != "ignore"]
+    unstable = [each.name for each in judged if each.data_dependent or (each.kind == "exact" and "agreement" in failed)]
+    if unstable:
+        cure = "set it to `ignore` in gate.outputs.kinds and judge the model by its other outputs and a --metric"
+        if len(unstable) == len(judged):
+            cure = "export the model with the scores that it is chosen from, and judge it by those"
+        yield f"A near tie can change {', '.join(sorted(unstable))} at no cost to the task. If so, {cure}."
+
+
+def _exclusion(at_fault: Sequence[str], coverage: Coverage, options: GateOptions) -> str:
+    """Settings that keep as many of these layers in float as leaves something to quantize."""
+    quantized = [layer for layer in coverage.layers if layer.precision.is_quantized]
+    for count in range(len(at_fault), 0, -1):
+        names = list(at_fault[:count])
+        if left := sum(layer.weights for layer in quantized if set(names).isdisjoint((*layer.origins, layer.name))):
+            settings = [f"layers.exclude={dumps(names, ensure_ascii=False)}"]
+            share = coverage.int8_weight_share * left / sum(layer.weights for layer in quantized)
+            if share < options.min_int8_share:
+                settings.append(f"gate.min_int8_share={math.floor(100 * share) / 100}")
+            return " ".join(f"--set {shlex.quote(setting)}" for setting in settings)
+    return ""

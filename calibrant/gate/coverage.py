@@ -2,6 +2,7 @@
 
 import math
 
+from calibrant.gate.weight_share import count_weights, quantized_share
 from calibrant.quant.calibrate.statistics import Statistics
 from calibrant.quant.spec.choice import Choice
 from calibrant.quant.spec.plan import Plan
@@ -32,11 +33,15 @@ class LayerResult(Record):
 class Coverage(Document):
     layers: tuple[LayerResult, ...]
     int8_weight_share: float
-    integer_multiply_share: float
+    """Counted in the file, narrower weights included."""
+    integer_multiply_share: float | None
+    """None for a file that Calibrant did not plan."""
     notes: tuple[str, ...]
 
 
-def measure_coverage(store: Store, *, emitted: Ref, plan: Ref, choice: Ref, statistics: Ref, target: Target) -> Ref:
+def measure_coverage(
+    store: Store, *, source: Ref, emitted: Ref, plan: Ref, choice: Ref, statistics: Ref, target: Target
+) -> Ref:
     planned, chosen, seen = Plan.get(store, plan), Choice.get(store, choice), Statistics.get(store, statistics)
     meant = [name for name, precision in chosen.precisions.items() if precision.is_integer]
     integer = _integer_layers(store, emitted, target) if meant else set()
@@ -59,11 +64,22 @@ def measure_coverage(store: Store, *, emitted: Ref, plan: Ref, choice: Ref, stat
     ]
     return Coverage(
         layers=tuple(layers),
-        int8_weight_share=planned.int8_share(chosen.precisions),
+        int8_weight_share=quantized_share(get_graph(store, source), get_graph(store, emitted)),
         integer_multiply_share=sum(seen.multiplies[name] for name in meant if name in integer)
         / (sum(seen.multiplies.values()) or 1),
         notes=tuple(notes),
     ).put(store)
+
+
+def measure_file_coverage(store: Store, *, source: Ref, emitted: Ref, target: Target) -> Ref:
+    """Of any quantizer's file. Nothing is known of its layers."""
+    model, notes = get_graph(store, emitted), [*filter(None, [target.note])]
+    if count_weights(model).rounded_on_load:
+        notes.append("The candidate stores float weights that QuantizeLinear rounds: they count, but save no space.")
+    if target.speed_gated and not load_runtime(target.runtime).integer_kernels(store, emitted):
+        notes.append("The runtime computes none of the candidate's layers in integers.")
+    share = quantized_share(get_graph(store, source), model)
+    return Coverage(layers=(), int8_weight_share=share, integer_multiply_share=None, notes=tuple(notes)).put(store)
 
 
 def _integer_layers(store: Store, emitted: Ref, target: Target) -> set[str]:

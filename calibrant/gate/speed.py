@@ -1,16 +1,17 @@
 """The INT8 model's speed against the FP32 model's, as a user's sessions would run them."""
 
+from functools import partial
+
 from pydantic import Field
 
 from calibrant.config.gate import TimingOptions
 from calibrant.data.dataset import Dataset
 from calibrant.graph.parts import open_in_runtime
 from calibrant.records import Ref
-from calibrant.runtime.timing import Speed, compare_speed
+from calibrant.runtime.contention import still_holds
+from calibrant.runtime.timing import Race, Speed
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
-
-LONGER = 3
 
 
 class Timing(Document):
@@ -44,15 +45,10 @@ def measure_speed(
     machine: str,
 ) -> Ref:
     """Times both models on a typical batch. `min_speedup` is 0 where speed is only reported."""
-    base, other = (
-        open_in_runtime(store, store.path(ref), runtime, options.threads, spin=True) for ref in (source, emitted)
-    )
-    workloads, speeds = Dataset(store, rows).workloads(base, options.batch_size), {}
-    for workload in workloads:
-        speed = compare_speed(base, other, workload.runs, options.seconds)
-        if not speed.settles(min_speedup):
-            speed = compare_speed(base, other, workload.runs, LONGER * options.seconds)
-        speeds[workload.name] = speed
+    base, other = (partial(open_in_runtime, store, store.path(ref), runtime, spin=True) for ref in (source, emitted))
+    race = Race(base, other, options.threads)
+    workloads = Dataset(store, rows).workloads(race.base, options.batch_size)
+    speeds = {workload.name: race.measure(workload.runs, options.seconds, min_speedup) for workload in workloads}
     runs = [feeds for workload in reversed(workloads) for feeds in workload.runs]
     return Timing(
         speed=min(speeds.values(), key=lambda each: (each.reaches(min_speedup), each.speedup)),
@@ -68,4 +64,6 @@ def measure_speed(
 
 def speed_passed(store: Store, timing: Ref) -> bool:
     """Whether a timing may be reused. A failure may be the machine's load, so it is measured again."""
-    return Timing.get(store, timing).passed
+    timed = Timing.get(store, timing)
+    was_busy = any(speed.busy for speed in (timed.speed, *timed.phases.values()))
+    return timed.passed and still_holds(was_busy=was_busy and timed.min_speedup > 0)

@@ -7,6 +7,7 @@ from calibrant.config.gate import GateOptions
 from calibrant.data.generation.loop import STEP_LOGITS
 from calibrant.evaluate.accumulator import decibels
 from calibrant.evaluate.error_budget import fidelity_checks
+from calibrant.evaluate.fidelity import fidelity_of
 from calibrant.evaluate.metrics.scorer import MetricResult
 from calibrant.evaluate.outputs import CLASS_SCORES
 from calibrant.gate.accuracy import Accuracy
@@ -42,6 +43,8 @@ class Verdict(Document):
     notes: tuple[str, ...]
     accuracy: Ref
     timing: Ref
+    budget_share: float | None = None
+    """The outputs' worst error over the error allowed."""
 
     @property
     def failures(self) -> list[str]:
@@ -54,21 +57,15 @@ def judge(
     source: Ref,
     emitted: Ref,
     accuracy: Ref,
-    depth: Ref,
+    depth: Ref | None,
     timing: Ref,
     coverage: Ref,
     options: GateOptions,
 ) -> Ref:
     measured, timed, covered = Accuracy.get(store, accuracy), Timing.get(store, timing), Coverage.get(store, coverage)
-    checks = [check for deviation in measured.deviations for check, _ in fidelity_checks(deviation, options)]
-    checks += [_centred_check(name, noise, options) for name, noise in measured.centred_noise.items()]
-    if measured.same_outputs is not None:
-        checks.append(_generation_check(measured))
-    if measured.metric:
-        checks.append(_metric_check(measured.metric, options))
-    checks += [_share_check(covered, options), *_speed_checks(timed)]
+    checks = [*accuracy_checks(measured, options), _share_check(covered, options), *_speed_checks(timed)]
     failed = {check.name for check in checks if check.is_failure}
-    at_fault = layers_at_fault(covered, Depth.get(store, depth)) if failed & INACCURATE else ()
+    at_fault = layers_at_fault(covered, Depth.get(store, depth)) if depth and failed & INACCURATE else ()
     sizes = model_bytes(store, source), model_bytes(store, emitted)
     return Verdict(
         passed=not failed,
@@ -82,11 +79,21 @@ def judge(
         changed_rows=measured.changed_rows,
         changed_places=measured.changed_places,
         layers_at_fault=at_fault,
-        advice=tuple(advise(failed, at_fault, measured, covered)),
+        advice=tuple(advise(failed, at_fault, measured, covered, options)),
         notes=(*measured.notes, *covered.notes),
         accuracy=accuracy,
         timing=timing,
+        budget_share=fidelity_of(measured.deviations, options).budget_share,
     ).put(store)
+
+
+def accuracy_checks(accuracy: Accuracy, options: GateOptions) -> Iterator[Check]:
+    yield from (check for deviation in accuracy.deviations for check, _ in fidelity_checks(deviation, options))
+    yield from (_centred_check(name, noise, options) for name, noise in accuracy.centred_noise.items())
+    if accuracy.same_outputs is not None:
+        yield _generation_check(accuracy)
+    if accuracy.metric:
+        yield _metric_check(accuracy.metric, options)
 
 
 def _centred_check(output: str, noise: float, options: GateOptions) -> Check:
@@ -116,10 +123,9 @@ def _metric_check(metric: MetricResult, options: GateOptions) -> Check:
 
 
 def _share_check(coverage: Coverage, options: GateOptions) -> Check:
-    message = (
-        f"{coverage.int8_weight_share:.1%} of weights are INT8 (at least {options.min_int8_share:.0%}); "
-        f"{coverage.integer_multiply_share:.1%} of multiplications are in integers"
-    )
+    message = f"{coverage.int8_weight_share:.1%} of weights are quantized (at least {options.min_int8_share:.0%})"
+    if coverage.integer_multiply_share is not None:
+        message += f"; {coverage.integer_multiply_share:.1%} of multiplications are in integers"
     return Check(name="int8_share", passed=coverage.int8_weight_share >= options.min_int8_share, message=message)
 
 
@@ -132,10 +138,12 @@ def _speed_check(timing: Timing, speed: Speed, title: str) -> Check:
     gated = timing.min_speedup > 0
     doubt = f"give or take {speed.noise:.0%}"
     if speed.noise > ROUGH_NOISE:
-        doubt = "roughly, as " + ("the machine was busy" if 2 * speed.scatter > speed.noise else "a run is so short")
+        doubt = "roughly, as " + ("the times scatter" if 2 * speed.scatter > speed.noise else "a run is so short")
+    claim = "" if speed.is_faster else "no speed-up was shown: "
+    clock = " of CPU time on one thread, as the machine was busy" if speed.busy else ""
     message = (
-        f"{title}{speed.speedup:.2f}x the speed of FP32, {doubt}: "
-        f"{speed.other_ms:.3g} ms against {speed.base_ms:.3g} ms "
+        f"{title}{claim}{speed.speedup:.2f}x the speed of FP32, {doubt}: "
+        f"{speed.other_ms:.3g} ms against {speed.base_ms:.3g} ms{clock} "
         f"({f'at least {timing.min_speedup:g}x' if gated else 'not gated'})"
     )
     return Check(name="speed", passed=speed.reaches(timing.min_speedup), gated=gated, message=message)
@@ -178,5 +186,6 @@ def _cost_figures(timing: Timing, coverage: Coverage, before: int, after: int) -
         "size_int8_bytes": after,
         "size_ratio": after / before,
         "int8_weight_share": coverage.int8_weight_share,
-        "integer_multiply_share": coverage.integer_multiply_share,
     }.items()
+    if coverage.integer_multiply_share is not None:
+        yield "integer_multiply_share", coverage.integer_multiply_share

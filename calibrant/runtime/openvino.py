@@ -43,8 +43,8 @@ def integer_kernels(store: Store, graph: Ref) -> list[Kernel]:
 
 
 def _compile(path: Path, threads: int) -> Any:
-    # The default precision is bfloat16 or float16 on some CPUs, which would blur what quantization did.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    # At the default precision, as users load it: on some CPUs float layers then run in bfloat16 or float16.
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     try:
         return ov.Core().compile_model(path, "CPU", settings)
     except RuntimeError as error:

@@ -2,19 +2,25 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from statistics import median
 
-from calibrant.arrays import Feeds
+from calibrant.arrays import Array, Feeds
 from calibrant.records import Record
+from calibrant.runtime.contention import Watch
 from calibrant.runtime.protocol import Session
 
 BURST_SECONDS = 0.06
-MIN_BURSTS = 3
+MIN_ROUNDS = 3
+ATTEMPTS = 3
 # Two sessions of one model differ by this much, for as long as they live: their memory lies differently.
 SESSION_NOISE = 0.03
 DISPATCH_NOISE_SECONDS = 1e-5
-# Bursts that scatter more than this show a busy machine, which is no excuse for a slower model.
-TRUSTED_SCATTER = 0.1
+
+Opener = Callable[[int], Session]
+"""Opens a model with that many threads."""
+Round = tuple[float, float]
+"""Each model's best time in a burst, one straight after the other."""
 
 
 class Speed(Record):
@@ -24,58 +30,100 @@ class Speed(Record):
     noise: float
     """The share by which the speed-up may be off."""
     scatter: float
-    """The part of the noise that comes from bursts that disagree."""
+    """The part of the noise that comes from rounds that disagree."""
+    busy: bool = False
+    """Whether other work took the cores, so that the times are the CPU time of one thread."""
+
+    @property
+    def is_faster(self) -> bool:
+        """Beyond the noise."""
+        return self.speedup > 1 + self.noise
 
     def reaches(self, speedup: float) -> bool:
-        return self.speedup * (1 + self.noise - max(0, self.scatter - TRUSTED_SCATTER)) >= speedup
+        """Scatter is no excuse: measuring for longer takes it away."""
+        return self.speedup * (1 + self.noise - self.scatter) >= speedup
 
     def settles(self, speedup: float) -> bool:
         """Whether measuring for longer is unlikely to show that the model falls short."""
-        is_clear = self.scatter <= TRUSTED_SCATTER or self.speedup >= speedup * (1 + self.scatter)
-        return is_clear and self.reaches(speedup)
+        return self.reaches(speedup * (1 + self.scatter))
 
 
-def compare_speed(base: Session, other: Session, runs: Sequence[Feeds], seconds: float) -> Speed:
-    """Times the models in alternating bursts, so that a change in the machine's load hits both alike."""
-    bursts: tuple[list[float], list[float]] = ([], [])
-    for feeds in runs:
-        base(feeds)
-        other(feeds)
-    deadline = time.perf_counter() + seconds
-    while len(bursts[0]) < MIN_BURSTS or time.perf_counter() < deadline:
-        for run, times in zip((base, other), bursts, strict=True):
-            _wait_for_idle_threads()
-            times.append(_best_time(run, runs, min(BURST_SECONDS, seconds / (2 * MIN_BURSTS))))
-    return summarize_bursts(*bursts)
+class Race:
+    """Times two models in alternating bursts, so that a change in the machine's pace hits both alike.
 
+    Only rounds in which no thread waited for a core count. A thread that waits stalls its whole session, by an amount
+    that no pairing cancels. So where too few rounds are left, the race goes by the CPU time of one thread.
+    """
 
-def summarize_bursts(base: Sequence[float], other: Sequence[float]) -> Speed:
-    """Other work only ever adds time, so the best burst is the estimate and its lead over the next is the doubt."""
-    scatter = math.hypot(_lead_of_best(base), _lead_of_best(other))
-    return Speed(
-        base_ms=min(base) * 1e3,
-        other_ms=min(other) * 1e3,
-        speedup=min(base) / min(other),
-        noise=SESSION_NOISE + DISPATCH_NOISE_SECONDS / min(base) + scatter,
-        scatter=scatter,
-    )
+    def __init__(self, base: Opener, other: Opener, threads: int) -> None:
+        self._openers, self._threads, self._busy = (base, other), threads, False
+        self._sessions: list[Session] = []
 
+    def base(self, feeds: Feeds) -> list[Array]:
+        """Runs the first model."""
+        return self._opened()[0](feeds)
 
-def _lead_of_best(times: Sequence[float]) -> float:
-    ranked = sorted(times)
-    return ranked[max(1, len(ranked) // 4)] / ranked[0] - 1
+    def measure(self, runs: Sequence[Feeds], seconds: float, wanted: float = 0) -> Speed:
+        """A speed-up that is not clearly the one wanted is measured again, in new sessions."""
+        rounds: list[Round] = []
+        for attempt in range(ATTEMPTS):
+            if attempt:
+                self._sessions = []
+            rounds += self._rounds(runs, seconds)
+            if len(rounds) < MIN_ROUNDS:
+                self._busy, self._sessions = True, []
+                rounds = self._rounds(runs, seconds)
+            speed = summarize_rounds(rounds, busy=self._busy)
+            if speed.settles(wanted):
+                break
+        return speed
 
+    def _opened(self) -> list[Session]:
+        self._sessions = self._sessions or [opener(1 if self._busy else self._threads) for opener in self._openers]
+        return self._sessions
 
-def _best_time(run: Session, runs: Sequence[Feeds], seconds: float) -> float:
-    best, now = math.inf, time.perf_counter()
-    deadline = now + seconds
-    while now < deadline:
-        start = now
+    def _rounds(self, runs: Sequence[Feeds], seconds: float) -> list[Round]:
+        base, other = self._opened()
         for feeds in runs:
-            run(feeds)
-        now = time.perf_counter()
-        best = min(best, now - start)
-    return best
+            base(feeds)
+            other(feeds)
+        rounds: list[Round] = []
+        burst, disturbed = min(BURST_SECONDS, seconds / (2 * MIN_ROUNDS)), 0
+        deadline = time.perf_counter() + seconds
+        while max(len(rounds), disturbed) < MIN_ROUNDS or time.perf_counter() < deadline:
+            if (first := self._burst(base, runs, burst)) and (second := self._burst(other, runs, burst)):
+                rounds.append((first, second))
+            else:
+                disturbed += 1
+        return rounds
+
+    def _burst(self, run: Session, runs: Sequence[Feeds], seconds: float) -> float | None:
+        """The best time of the runs. None if other work got in the way."""
+        _wait_for_idle_threads()
+        clock, watch = time.process_time if self._busy else time.perf_counter, Watch()
+        best, deadline = math.inf, time.perf_counter() + seconds
+        while best == math.inf or time.perf_counter() < deadline:
+            start = clock()
+            for feeds in runs:
+                run(feeds)
+            best = min(best, clock() - start or math.inf)
+        return best if self._busy or not watch.was_disturbed() else None
+
+
+def summarize_rounds(rounds: Sequence[Round], *, busy: bool = False) -> Speed:
+    """The median of the rounds' ratios. The ratios about a standard error to either side of it give the doubt."""
+    ratios = sorted(base / other for base, other in rounds)
+    outer = int((len(ratios) - math.sqrt(len(ratios))) / 2)
+    scatter = math.sqrt(ratios[-1 - outer] / ratios[outer]) - 1
+    base, other = map(min, zip(*rounds, strict=True))
+    return Speed(
+        base_ms=base * 1e3,
+        other_ms=other * 1e3,
+        speedup=median(ratios),
+        noise=SESSION_NOISE + DISPATCH_NOISE_SECONDS / base + scatter,
+        scatter=scatter,
+        busy=busy,
+    )
 
 
 def _wait_for_idle_threads() -> None:

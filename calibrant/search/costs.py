@@ -14,6 +14,7 @@ from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.plan import Plan
 from calibrant.quant.spec.precision import STATIC, WEIGHTS, Precisions
 from calibrant.records import Ref
+from calibrant.runtime.contention import machine_is_busy
 from calibrant.runtime.protocol import Session
 from calibrant.search.ladder import top_precisions
 from calibrant.search.profiling import profile_layers
@@ -38,6 +39,8 @@ class Costs(Document):
     dynamic: dict[int, float]
     """To take it to 8 bits with a scale for each token, and to apply those to its readers' results."""
     rest: float
+    busy: bool = False
+    """Whether they were profiled on a busy machine."""
 
     def total(self, precisions: Precisions, region: Region, dynamic: set[int]) -> float:
         layers = sum((self.integers if precisions[name].is_integer else self.floats)[name] for name in self.floats)
@@ -109,6 +112,7 @@ def measure_costs(
         conversions={index: _coarse(seconds) for index, seconds in conversions.items()},
         dynamic={index: _coarse(seconds) for index, seconds in dynamic.items()},
         rest=_coarse(max(rest, 1e-6)),
+        busy=machine_is_busy(),
     ).put(store)
 
 

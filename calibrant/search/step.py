@@ -70,4 +70,5 @@ def choose_precisions(
             decision.precisions, lambda each: in_float / predictor.point(each).time if prices.timed else None
         ),
         notes=(*notes, *filter(None, [decision.note])),
+        busy=trials.lost_while_busy,
     ).put(store)

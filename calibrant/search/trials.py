@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from calibrant.config.gate import GateOptions
 from calibrant.data.dataset import Dataset
@@ -14,7 +15,7 @@ from calibrant.quant.spec.choice import Trial
 from calibrant.quant.spec.precision import Precision, Precisions
 from calibrant.records import Ref
 from calibrant.runtime.protocol import Session
-from calibrant.runtime.timing import compare_speed
+from calibrant.runtime.timing import Race
 from calibrant.store.objects import Store
 from calibrant.targets.table import Target
 
@@ -44,6 +45,7 @@ class Trials:
             allowed = metric.scorer.max_kl(gate.max_metric_loss)
             self._gate = gate.model_copy(update={"max_kl": min(gate.max_kl, allowed)})
         self._made: dict[tuple[Precision, ...], Trial] = {}
+        self.lost_while_busy = False
 
     def accepts(self, precisions: Precisions) -> bool:
         key = tuple(precisions.values())
@@ -65,10 +67,14 @@ class Trials:
 
     def outruns(self, precisions: Precisions, other: Precisions, lead: float = 0) -> bool:
         """Whether the first plan is faster beyond doubt, by more than that share."""
-        base, rival = self._open(other, spin=True), self._open(precisions, spin=True)
-        workloads = Dataset(self._store, self._stored.rows).workloads(base, self._gate.timing.batch_size)
-        speeds = (compare_speed(base, rival, workload.runs, RACE_SECONDS) for workload in workloads)
-        return all(speed.speedup > 1 + lead + min(speed.noise, 0.1) for speed in speeds)
+        base, rival = (partial(self._open, plan, spin=True) for plan in (other, precisions))
+        race = Race(base, rival, self._gate.timing.threads)
+        for workload in Dataset(self._store, self._stored.rows).workloads(race.base, self._gate.timing.batch_size):
+            speed = race.measure(workload.runs, RACE_SECONDS)
+            if speed.speedup <= 1 + lead + min(speed.noise, 0.1):
+                self.lost_while_busy |= speed.busy
+                return False
+        return True
 
     def record(self, chosen: Precisions, speedup_of: Callable[[Precisions], float | None]) -> tuple[Trial, ...]:
         plans = (dict(zip(chosen, key, strict=True)) for key in self._made)
@@ -77,8 +83,7 @@ class Trials:
             for precisions, trial in zip(plans, self._made.values(), strict=True)
         )
 
-    def _open(self, precisions: Precisions, *, spin: bool = False) -> Session:
-        threads = self._gate.timing.threads if spin else 0
+    def _open(self, precisions: Precisions, threads: int = 0, *, spin: bool = False) -> Session:
         return open_in_runtime(
             self._store, self._store.path(self._emit(precisions)), self._target.runtime, threads, spin=spin
         )

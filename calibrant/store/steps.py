@@ -77,13 +77,13 @@ def perform(
     """Gives the known result of these inputs if it is intact, and else makes and records one.
 
     Whoever comes first makes it, while other runs wait and then adopt it. So one key has one result, even where
-    timings enter. A result that is not `lasting` is returned but not recorded.
+    timings enter. A result that is not `lasting` is returned, but neither recorded nor reused.
     """
     key = step_key(name, inputs)
     path = store.steps / f"{key}.json"
     with locked(path.with_suffix(".lock")):
         known = read_step(path)
-        if known and store.is_intact(known.artifact):
+        if known and store.is_intact(known.artifact) and lasting(store, known.artifact):
             path.touch()
             return known
         start = time.perf_counter()

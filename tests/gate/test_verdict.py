@@ -55,8 +55,8 @@ def trial(store):
         ({"share": 0.5}, set()),
         ({"share": 0.49}, {"int8_share"}),
         ({"share": 0.49, "min_int8_share": 0.4}, set()),
-        ({"speedup": 0.96}, set()),
-        ({"speedup": 0.9}, {"speed"}),
+        ({"speedup": 0.98}, set()),
+        ({"speedup": 0.96}, {"speed"}),
         ({"speedup": 0.1, "min_speedup": 0}, set()),
         ({"weights": {"w": 1.09 * W}}, set()),
         ({"weights": {"w": 1.11 * W}}, {"sqnr"}),
@@ -103,6 +103,22 @@ def test_a_failure_names_the_layers_in_a_setting_that_can_be_pasted(trial):
     assert verdict.layers_at_fault == ("b's source", "a's source")
     (setting,) = shlex.split(verdict.advice[0].partition("--set")[2])
     assert json.loads(setting.removeprefix("layers.exclude=")) == list(verdict.layers_at_fault)
+
+
+def test_advice_never_excludes_every_layer_or_breaks_the_share(trial):
+    alone = verdict_on(trial, {"w": 2 * W}, layers=[layer("a", "weights", 1)])
+    assert alone.advice and "exclude" not in " ".join(alone.advice)
+    three = verdict_on(trial, {"w": 2 * W}, layers=[layer(name, sensitivity=1) for name in "abc"])
+    assert shlex.split(three.advice[0])[-3:] == [
+        'layers.exclude=["a\'s source", "b\'s source"]',
+        "--set",
+        "gate.min_int8_share=0.33",
+    ]
+
+
+@pytest.mark.parametrize(("speedup", "is_claimed"), [(1.04, False), (1.06, True)])
+def test_a_speed_up_within_the_noise_is_not_claimed(trial, speedup, is_claimed):
+    assert ("no speed-up was shown" not in verdict_on(trial, speedup=speedup).checks[-1].message) == is_claimed
 
 
 def test_without_sensitivities_the_layer_where_error_enters_is_named(trial):

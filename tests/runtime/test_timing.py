@@ -1,35 +1,66 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
-from calibrant.runtime.timing import compare_speed, summarize_bursts
+from calibrant.runtime import timing
+from calibrant.runtime.contention import Watch, machine_is_busy
+from calibrant.runtime.timing import Race, summarize_rounds
 
 
-def test_bursts_that_other_work_slowed_change_nothing():
-    speed = summarize_bursts([0.020, 0.020, 0.020, 0.050, 0.090], [0.010, 0.010, 0.070, 0.010, 0.030])
+def against(base, others):
+    return summarize_rounds([(base, other) for other in others])
+
+
+def test_a_change_of_pace_that_hits_both_models_changes_nothing():
+    speed = summarize_rounds([(0.02, 0.01), (0.05, 0.025), (0.09, 0.045), (0.02, 0.07), *[(0.03, 0.015)] * 4])
     assert (speed.base_ms, speed.other_ms, speed.speedup) == pytest.approx((20, 10, 2))
     assert speed.noise < 0.04
 
 
 @pytest.mark.parametrize(
-    ("other", "passes"),
-    [
-        ([0.102, 0.102, 0.103], True),
-        ([0.11, 0.11, 0.111], False),
-        ([0.11, 0.14, 0.16], True),
-        ([0.2, 0.25, 0.3], False),
-        ([0.12, 0.4, 0.9], False),
-    ],
+    ("others", "passes"),
+    [([0.102, 0.102, 0.103], True), ([0.105] * 3, False), ([0.09, 0.105, 0.16], False), ([0.05, 0.2, 0.3], False)],
 )
-def test_slower_fails_only_beyond_the_noise(other, passes):
-    assert summarize_bursts([0.1, 0.1, 0.101], other).reaches(1) is passes
+def test_scatter_is_no_excuse_for_a_slower_model(others, passes):
+    assert against(0.1, others).reaches(1) is passes
 
 
-@pytest.mark.parametrize(("other", "settled"), [(0.09, False), (0.02, True)])
-def test_a_narrow_win_on_a_busy_machine_is_measured_again(other, settled):
-    assert summarize_bursts([0.1, 0.2, 0.3], [other] * 3).settles(1) is settled
+@pytest.mark.parametrize(("others", "is_clear"), [([0.03, 0.06, 0.2], False), ([0.02, 0.02, 0.03], True)])
+def test_a_win_within_the_scatter_is_not_claimed_and_is_measured_again(others, is_clear):
+    speed = against(0.1, others)
+    assert (speed.is_faster, speed.settles(1)) == (is_clear, is_clear)
 
 
-def test_the_models_take_turns():
-    calls = []
-    compare_speed(lambda _: calls.append("a"), lambda _: calls.append("b"), [{}], 0.001)
+@pytest.mark.parametrize(
+    ("disturbed", "wanted", "opened"), [(False, 0, [4]), (True, 0, [4, 1]), (False, 1e9, [4, 4, 4])]
+)
+def test_a_disturbed_race_is_run_on_one_thread_and_a_lost_one_in_new_sessions(monkeypatch, disturbed, wanted, opened):
+    monkeypatch.setattr(timing.Watch, "was_disturbed", lambda _: disturbed)
+    calls, threads = [], []
+
+    def open_base(count):
+        threads.append(count)
+        return lambda _: calls.append("a")
+
+    speed = Race(open_base, lambda _: lambda _: calls.append("b"), 4).measure([{}], 0.001, wanted)
+    assert (threads, speed.busy) == (opened, disturbed)
     turns = [name for name, before in zip(calls, [None, *calls], strict=False) if name != before]
-    assert turns == ["a", "b"] * 4
+    assert turns[-8:] == ["a", "b"] * 4
+
+
+@pytest.mark.skipif(not os.access("/proc/self/schedstat", os.R_OK), reason="the system does not tell of waiting")
+def test_a_rival_for_the_core_is_seen():
+    cores, spin = os.sched_getaffinity(0), [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    os.sched_setaffinity(0, [min(cores)])
+    with subprocess.Popen(spin, stdout=subprocess.PIPE) as rival:
+        try:
+            rival.stdout.readline()
+            assert machine_is_busy()
+            watch = Watch()
+            sum(range(5_000_000))
+            assert watch.was_disturbed()
+        finally:
+            rival.kill()
+            os.sched_setaffinity(0, cores)

@@ -13,7 +13,7 @@ from calibrant.config.quantization import SearchOptions
 from calibrant.data.split import Splits
 from calibrant.evaluate.reference import Reference, reference_outputs
 from calibrant.quant.spec.choice import Choice
-from calibrant.runtime.timing import summarize_bursts
+from calibrant.runtime.timing import summarize_rounds
 from calibrant.search import trials
 from calibrant.search.costs import Costs, measure_costs
 from calibrant.search.sensitivity import Sensitivity, measure_sensitivity
@@ -27,7 +27,7 @@ WIDTH = 16
 
 @pytest.fixture(autouse=True)
 def no_races(monkeypatch):
-    monkeypatch.setattr(trials, "compare_speed", lambda *_: pytest.fail("the search timed a model"))
+    monkeypatch.setattr(trials.Race, "measure", lambda *_: pytest.fail("the search timed a model"))
 
 
 class Search:
@@ -190,9 +190,9 @@ def test_costs_cover_each_kernel_and_are_timed_only_where_the_model_will_run(sto
 
 @pytest.mark.parametrize(("integer_seconds", "wins"), [(0.5, True), (1.0, False), (2.0, False)])
 def test_where_costs_cannot_tell_integers_must_win_a_race(many, monkeypatch, integer_seconds, wins):
-    monkeypatch.setattr(trials, "compare_speed", lambda *_: summarize_bursts([1.0] * 8, [integer_seconds] * 8))
+    monkeypatch.setattr(trials.Race, "measure", lambda *_: summarize_rounds([(1, integer_seconds)] * 8, busy=True))
     choice, precisions, _ = many.choose(20, costs=many.costs(timed=False))
-    assert ("static" in precisions.values()) == wins
+    assert ("static" in precisions.values()) == wins != choice.busy
     assert any("no faster" in note for note in choice.notes) != wins
 
 

@@ -134,7 +134,9 @@ class Emitted:
     def coverage(self):
         engine = self.engine
         steps = {"emitted": self.ref, "plan": engine.plan, "choice": self.choice, "statistics": engine.statistics}
-        return Coverage.get(self.store, measure_coverage(self.store, target=engine.target, **steps))
+        return Coverage.get(
+            self.store, measure_coverage(self.store, source=engine.graph, target=engine.target, **steps)
+        )
 
     def stored(self, shape):
         """How many constants of each element type have these sizes, in any order."""

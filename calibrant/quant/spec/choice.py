@@ -29,3 +29,5 @@ class Choice(Document):
     """The noise, over the outputs' signal power, that each layer alone adds at its lowest precision. May be empty."""
     trials: tuple[Trial, ...]
     notes: tuple[str, ...] = ()
+    busy: bool = False
+    """Whether a plan lost a race on a busy machine."""
