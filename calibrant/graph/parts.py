@@ -135,15 +135,19 @@ def _rename(model: ir.Model, renamed: Callable[[str], str]) -> None:
     values = [value for graph in scopes(model.graph) for value in defined_values(graph) if value.name]
     taken = {value.name for value in values}
     ports = {*model.graph.inputs, *model.graph.outputs}
-    for value in values:
+    # Longest first: a written file may have both `x` and `prefix:x`, and the latter makes room.
+    for value in sorted(values, key=lambda value: -len(value.name or "")):
         if (name := renamed(value.name or "")) not in taken or value in ports:
+            taken.discard(value.name)
+            taken.add(name)
             value.name = name
         if value.shape is not None:
             sizes = (size if isinstance(size, int) else size.value and renamed(size.value) for size in value.shape)
             value.shape = ir.Shape(list(sizes))
     taken = {node.name for node in walk(model.graph)}
-    for node in walk(model.graph):
+    for node in sorted(walk(model.graph), key=lambda node: -len(node.name or "")):
         if node.name and renamed(node.name) not in taken:
+            taken.discard(node.name)
             node.name = renamed(node.name)
 
 

@@ -48,3 +48,10 @@ def test_files_of_two_opsets_are_refused(store):
     models = {file: model_of(text, opset, w=(8, 8)) for opset, (file, text) in enumerate(FILES.items(), 17)}
     with pytest.raises(InputError, match=r"b\.onnx has another opset"):
         joined(store, models)
+
+
+def test_a_name_that_has_the_prefix_already_makes_room(store):
+    text = 'g (float[n, 8] x) => (float[n, 8] y) { h = MatMul(x, w) "b.onnx:h" = Relu(h) y = Add(h, "b.onnx:h") }'
+    models = {"a.onnx": model_of(FILES["a.onnx"], w=(8, 8)), "b.onnx": model_of(text, w=(8, 8))}
+    piece, feeds = ir.to_proto(split(get_graph(store, joined(store, models)))["b.onnx"]), random_feeds(models["b.onnx"])
+    assert_same_outputs(outputs_of(piece, feeds), outputs_of(models["b.onnx"], feeds))
