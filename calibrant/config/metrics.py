@@ -22,16 +22,24 @@ class MetricSpec(NamedTuple):
     """Whether two texts are one input or two. None leaves it to the user."""
     running_text: bool = False
     """Whether a text file is read in windows of tokens, and not line by line."""
+    ranks: bool = False
+    """Whether the first of two texts is a query, whose rows belong together."""
 
 
+_RANKING = MetricSpec("", "score", ("relevance", "score", "is_selected"), k=10, pairs="by output", ranks=True)
 METRICS = {
     "accuracy": MetricSpec("classification.TopK", "class", aliases=("top1",)),
     "top": MetricSpec("classification.TopK", "class", aliases=("topk",), k=5),
     "f1": MetricSpec("classification.F1", "class"),
     "token_accuracy": MetricSpec("classification.TokenAccuracy", "token classes"),
+    "entity_f1": MetricSpec("entities.EntityF1", "tags", aliases=("seqeval",)),
+    "wer": MetricSpec("error_rates.WordErrorRate", "text", TRANSCRIPT_NAMES),
+    "cer": MetricSpec("error_rates.CharacterErrorRate", "text", TRANSCRIPT_NAMES),
     "perplexity": MetricSpec("perplexity.Perplexity", running_text=True),
     "spearman": MetricSpec("similarity.Spearman", "score", columns=("score",), pairs="by output"),
     "recall": MetricSpec("similarity.Recall", aliases=("neighbour_recall", "neighbor_recall"), k=10, pairs="separate"),
+    "mrr": _RANKING._replace(scorer="ranking.ReciprocalRank", aliases=("mrr",)),
+    "ndcg": _RANKING._replace(scorer="ranking.Ndcg", aliases=("ndcg",)),
 }
 AUTO = METRICS["accuracy"]._replace(pairs=None)
 NONE = MetricSpec("", pairs=None)

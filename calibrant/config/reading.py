@@ -53,6 +53,8 @@ class ReadOptions(Section):
     """The column of labels, if it is not called `label`. False ignores labels."""
     classes: tuple[str, ...] | None = None
     """Class names in the order of the model's scores, where no `config.json` beside the model lists them."""
+    tags: tuple[str, ...] | Literal["model"] | None = None
+    """The names of the numbers that words are tagged with, in order; `model` if they are the model's own classes."""
     columns: dict[str, Annotated[tuple[str, ...], Field(min_length=1)]] = Field(default_factory=dict)
     """The column for an input of the model where their names differ, or a list with a column for each of its values."""
     constants: dict[str, float | tuple[float, ...]] = Field(default_factory=dict)

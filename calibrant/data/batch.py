@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calibrant.arrays import Array
+from calibrant.data.vocabulary import Vocabulary
 
 # The label of a position that does not count, as in PyTorch.
 IGNORED_LABEL = -100
@@ -34,6 +35,9 @@ class Batch:
     """[batch, sequence], filler included: False where a position is padding. None if there is none."""
     pairs: NDArray[np.int64] | None = None
     """For sentence pairs: an id that exactly two rows of the dataset share. Both have the pair's score as label."""
+    groups: NDArray[np.uint64] | None = None
+    """For queries with passages: an id that a query's rows share."""
+    vocabulary: Vocabulary | None = None
 
     def label(self, row: int) -> Any:
         assert self.labels is not None

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from typing import BinaryIO
 
 import numpy as np
@@ -13,6 +14,7 @@ from calibrant.data.feed_source import FeedSource, Workload
 from calibrant.data.formats.table import place_of
 from calibrant.data.generation.loop import Generator
 from calibrant.data.stored import StoredArray, StoredRows, first_groups, get_index
+from calibrant.data.vocabulary import Vocabulary
 from calibrant.records import Ref
 from calibrant.runtime.protocol import Session
 from calibrant.store.objects import Store
@@ -32,7 +34,8 @@ class Dataset:
         self.batched = stored.batched and not stored.generation
         self.has_labels = stored.label is not None
         self.has_whole_labels = self.has_labels and stored.whole_labels
-        self.paired = stored.paired
+        self.has_tags = self.has_labels and stored.ragged_labels == "tags"
+        self.paired, self.has_queries = stored.paired, stored.has_queries
         self.token_ids = stored.token_ids
         self.notes = stored.notes
         starts = np.cumsum([0, *(field.rank for field in stored.fields)])
@@ -42,6 +45,10 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self._index)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary | None:
+        return Vocabulary.get(self._store, self._stored.vocabulary) if self._stored.vocabulary else None
 
     def batches(self, size: int, *, limit: int | None = None, shard: tuple[int, int] = (0, 1)) -> Iterator[Batch]:
         """Batches of at most `size` rows, unless the model fixes the size. `shard` is (which, of how many)."""
@@ -117,6 +124,8 @@ class Dataset:
             labels=labels,
             mask=None if mask is None or mask.all() else mask,
             pairs=chunk["pair"].copy() if stored.paired else None,
+            groups=chunk["group"].copy() if stored.has_queries else None,
+            vocabulary=self.vocabulary,
         )
 
     def _read_row(self, file: BinaryIO, entry: np.void) -> list[Array]:

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from calibrant.config.metrics import MetricSpec, find_metric
 from calibrant.config.reading import ReadOptions
+from calibrant.data.formats.candidates import with_one_passage_a_row
 from calibrant.data.formats.discovery import open_files, unreadable_reported
 from calibrant.data.formats.in_memory import open_objects
 from calibrant.data.formats.table import CellError, Table, in_one_order, listed, quoted
@@ -18,8 +19,10 @@ from calibrant.data.prepare.companions import Companions
 from calibrant.data.prepare.feeds import InputCellError, RowMaker
 from calibrant.data.prepare.input_roles import InputRoles
 from calibrant.data.prepare.samples import SampleReader
+from calibrant.data.prepare.symbols import tag_names, text_vocabulary
 from calibrant.data.stored import StoredRows, put_index
 from calibrant.data.user_code import load_function, names_function
+from calibrant.data.vocabulary import Vocabulary
 from calibrant.data.write import RowWriter, check_row_count
 from calibrant.errors import DataError, InputError
 from calibrant.graph.signature import Signature
@@ -87,7 +90,8 @@ class _Loader:
         self._reader = SampleReader(roles, companions, options, metric)
         self._notes: dict[str, None] = {}
         self._from_columns: set[str] = set()
-        self._paired = False
+        self._ranks = metric.ranks
+        self._paired = self._has_queries = False
 
     def write(self, file: BinaryIO, data: object) -> None:
         self._writer = RowWriter(file, len(self._roles.inputs))
@@ -132,11 +136,23 @@ class _Loader:
             mask=maker.mask,
             token_ids=roles.token_ids,
             paired=self._paired,
+            has_queries=self._has_queries,
+            vocabulary=self._vocabulary(store) if label else None,
             features=self._reader.features,
             notes=tuple(filter(None, notes)),
         )
 
+    def _vocabulary(self, store: Store) -> Ref | None:
+        kind = self._reader.labels.ragged
+        if kind == "tags":
+            return Vocabulary(symbols=tag_names(self._companions, self._options)).put(store)
+        return text_vocabulary(self._companions).put(store) if kind == "text" else None
+
     def _tables(self, data: object) -> Iterator[Table]:
+        by_names = self._ranks and not self._options.text and not self._options.label
+        return map(with_one_passage_a_row, self._opened(data)) if by_names else self._opened(data)
+
+    def _opened(self, data: object) -> Iterator[Table]:
         if (spec := _path_of(data)) is not None:
             return open_files(spec, self._options, self._roles.inputs)
         count = len(self._roles.inputs) - len(self._options.constants)
@@ -161,7 +177,9 @@ class _Loader:
                     self._paired = binding.separate
                 if binding.separate != self._paired:
                     raise CellError("some of the rows are pairs of texts, and others are not")
-                self._writer.add(record, [self._maker.make(sample) for sample in samples])
+                self._has_queries = self._ranks and len(binding.text) == 2
+                query = str(record.cells[binding.text[0]]).strip() if self._has_queries else None
+                self._writer.add(record, [self._maker.make(sample) for sample in samples], query)
             except CellError as error:
                 column = binding.column_of(error.name) if isinstance(error, InputCellError) else binding.label
                 raise InputError(f"{table.where(record, column)}: {error}.") from None

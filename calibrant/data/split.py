@@ -11,7 +11,7 @@ from calibrant.arrays import Array
 from calibrant.config.reading import SplitOptions
 from calibrant.data.formats.table import plain_name, quoted
 from calibrant.data.generation.spec import Generation
-from calibrant.data.stored import StoredRows, first_groups, get_index, put_index
+from calibrant.data.stored import StoredRows, content_keys, first_groups, get_index, put_index
 from calibrant.errors import InputError
 from calibrant.records import Ref
 from calibrant.store.documents import Document
@@ -45,6 +45,8 @@ def split_data(
     judged = StoredRows.get(store, evaluation) if evaluation else stored
     notes = list(dict.fromkeys(stored.notes + judged.notes))
     rows = get_index(store, stored)
+    if judged.has_queries:
+        _require_queries(get_index(store, judged), MIN_GATE_ROWS + (not evaluation))
     if evaluation:
         _check_column_order(stored, judged)
         rows, gate = _keep_apart(rows, get_index(store, judged), options, notes)
@@ -91,7 +93,7 @@ def _check_column_order(stored: StoredRows, judged: StoredRows) -> None:
 def _keep_apart(rows: Array, gate: Array, options: SplitOptions, notes: list[str]) -> tuple[Array, Array]:
     """Calibration and gate rows with nothing in common. The gate keeps its rows if calibration can spare them."""
     _require(gate, MIN_GATE_ROWS, "The evaluation data", "Add rows, or leave out --eval to hold out a part of --data.")
-    shared = int(np.isin(gate["key"], rows["key"]).sum())
+    shared = int(_are_among(gate, rows).sum())
     if not shared:
         return rows, gate
     found = f"{shared} of the {len(gate)} evaluation rows are also calibration rows"
@@ -139,18 +141,30 @@ def _capped(rows: Array, limit: int) -> Array:
     """Repeats are the first to go, so that they cannot crowd out the other rows."""
     if len(rows) <= limit:
         return rows
-    _, firsts = np.unique(rows["group"], return_index=True)
+    _, firsts = np.unique(content_keys(rows), return_index=True)
     return first_groups(rows[np.isin(rows["pair"], rows["pair"][firsts])], limit)
 
 
 def _without(rows: Array, others: Array) -> Array:
     """The rows that are not among `others`. One sentence of a pair takes its partner along."""
-    touched = rows["group"][np.isin(rows["key"], others["key"])]
-    return rows[~np.isin(rows["group"], touched)]
+    return rows[~np.isin(rows["pair"], rows["pair"][_are_among(rows, others)])]
+
+
+def _are_among(rows: Array, others: Array) -> Array:
+    """By their content, or by their query."""
+    return np.isin(rows["key"], others["key"]) | np.isin(rows["group"], others["group"])
 
 
 def _distinct(rows: Array) -> int:
     return len(np.unique(rows["key"]))
+
+
+def _require_queries(rows: Array, needed: int) -> None:
+    if (count := len(np.unique(rows["group"]))) < needed:
+        raise InputError(
+            f"The gate needs {MIN_GATE_ROWS} queries that calibration never sees, and there are {count} in all. "
+            "Add queries: a hundred or more is best."
+        )
 
 
 def _require(rows: Array, needed: int, subject: str, fix: str) -> None:

@@ -44,6 +44,9 @@ class StoredRows(Document):
     """The input that marks padding."""
     token_ids: str | None
     paired: bool
+    has_queries: bool = False
+    """Whether a group is a query's rows. Where the query is a row of its own, the group has its key."""
+    vocabulary: Ref | None = None
     features: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     """The columns of each input that has one for each of its values."""
     notes: tuple[str, ...]
@@ -56,7 +59,7 @@ class StoredRows(Document):
 
 
 def index_type(dimensions: int) -> np.dtype[np.void]:
-    """`group` decides a row's split: its own key, or its pair's. `dims` are all its fields' shapes in a line."""
+    """`group` decides a row's split: its key, its pair's or its query's. `dims` are its fields' shapes in a line."""
     numbers = [(name, "<i8") for name in ("row", "source", "pair", "offset")]
     return np.dtype([("key", "<u8"), ("group", "<u8"), *numbers, ("dims", "<i8", (dimensions,))])
 
@@ -74,9 +77,22 @@ def get_index(store: Store, rows: StoredRows) -> Array:
     return index
 
 
+def content_keys(index: Array) -> Array:
+    """Each row's key, or the sum of its pair's."""
+    _, pairs = np.unique(index["pair"], return_inverse=True)
+    sums = np.zeros(len(index), np.uint64)
+    np.add.at(sums, pairs, index["key"])
+    return sums[pairs]
+
+
 def first_groups(index: Array, limit: int) -> Array:
-    """About `limit` rows, always the same ones: those with the smallest keys. No pair is parted."""
+    """About `limit` rows, always the same ones: those with the smallest keys. No pair or query is parted."""
     ordered = index[np.lexsort((index["pair"], index["group"]))]
     if 0 < limit < len(ordered) and ordered["pair"][limit - 1] == ordered["pair"][limit]:
         limit += 1
+    if 0 < limit < len(ordered):
+        last = ordered["group"] == ordered["group"][limit - 1]
+        # Any other group is repeats of one row or pair.
+        if len(np.unique(content_keys(ordered[last]))) > 1:
+            limit = int(np.flatnonzero(last)[-1]) + 1
     return ordered[:limit]

@@ -30,13 +30,15 @@ class RowWriter:
         self.varying: set[int] = set()
         """The positions of the inputs that are not the same in all rows."""
 
-    def add(self, record: TableRow, rows: list[list[Array]]) -> None:
-        """Adds a record's row, or the two rows of its pair."""
+    def add(self, record: TableRow, rows: list[list[Array]], query: str | None = None) -> None:
+        """Adds a record's row, or the two rows of its pair. The rows of one query are a group."""
         check_row_count(self.count + len(rows))
         source = self.sources.setdefault(record.source, len(self.sources))
         rows = [[np.asarray(part, order="C") for part in row] for row in rows]
         keys = [self._key(row[: self._input_count]) for row in rows]
         group = keys[0] if len(keys) == 1 else _short(b"".join(key.to_bytes(8) for key in sorted(keys)))
+        if query is not None:
+            group = keys[0] if len(keys) > 1 else _short(query.encode(errors="replace"))
         pair = self.count
         for key, row in zip(keys, rows, strict=True):
             self._numbers.extend((key, group, record.row, source, pair, self._file.tell()))

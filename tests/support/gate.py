@@ -27,11 +27,11 @@ def put_text(store, text, **weights):
 class Trial:
     """A source model and its reference, to try damaged copies against."""
 
-    def __init__(self, store, text, columns, weights=None, **settings):
+    def __init__(self, store, text, columns, weights=None, reading=None, **settings):
         self.store, self.text, self.weights = store, text, weights or {}
         self.options = GateOptions(**settings)
         self.source = put_text(store, text, **self.weights)
-        self.rows = store_dataset(store, self.source, columns)
+        self.rows = store_dataset(store, self.source, columns, **reading or {})
         self.reference = reference_outputs(
             store, source=self.source, rows=self.rows, outputs=self.options.outputs, metric=self.options.metric
         )

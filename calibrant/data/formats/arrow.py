@@ -1,8 +1,9 @@
 """Parquet and Arrow, from files or from memory."""
 
+import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ class ArrowTable(Table):
             heard = {name for row in islice(self.read(encoded), 4) for name in encoded if is_clip(row.cells[name])}
             self.clips = tuple(name for name in encoded if name in heard)
             self.images, self.names_images = tuple(name for name in encoded if name not in heard), False
+        self.class_names = _tag_names(schema)
         self.has_single_values = not any(pa.types.is_nested(field.type) for field in schema)
         self.may_name_classes = any("string" in str(field.type) for field in schema)
 
@@ -110,6 +112,16 @@ def _rows_per_batch(metadata: pq.FileMetaData) -> int:
     group = metadata.row_group(0)
     values = sum(group.column(at).num_values for at in range(group.num_columns))
     return int(min(1024, max(1, BATCH_VALUES * group.num_rows // max(1, values, group.total_byte_size // 8))))
+
+
+def _tag_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """Of each list of `ClassLabel`, from what Hugging Face's datasets leave in the schema."""
+    names = {}
+    for column in schema.names if b"huggingface" in (schema.metadata or {}) else ():
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
+            names[column] = list(map(str, (feature[0] if isinstance(feature, list) else feature["feature"])["names"]))
+    return names
 
 
 def _is_text(kind: pa.DataType) -> bool:

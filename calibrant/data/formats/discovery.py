@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from calibrant.config.metrics import TRANSCRIPT_NAMES
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.arrow import open_arrow, open_parquet
+from calibrant.data.formats.conll import ConllTable, looks_like_conll
 from calibrant.data.formats.delimited import DelimitedTable
 from calibrant.data.formats.folder_columns import folder_classes, partitions_of, with_columns
 from calibrant.data.formats.header import named_columns
@@ -42,6 +43,7 @@ _TEXT_READERS: dict[str, Reader] = {
     **dict.fromkeys((".jsonl", ".ndjson"), lambda path, options: JsonLinesTable(path, options.encoding)),
     ".json": lambda path, options: open_json(path, options.encoding),
     ".txt": open_text,
+    **dict.fromkeys((".conll", ".iob", ".iob2", ".bio"), lambda path, options: ConllTable(path, options.encoding)),
 }
 READERS: dict[str, Reader] = {
     ".npy": lambda path, _: open_npy(path),
@@ -51,7 +53,7 @@ READERS: dict[str, Reader] = {
     **_TEXT_READERS,
     **{f"{suffix}.gz": reader for suffix, reader in _TEXT_READERS.items()},
 }
-FORMATS = ".npz, .npy, .parquet, .arrow, .csv, .tsv, .jsonl, .txt, images, audio or test_data_set_* folders"
+FORMATS = ".npz, .npy, .parquet, .arrow, .csv, .tsv, .jsonl, .txt, .conll, images, audio or test_data_set_* folders"
 
 # Among other files, .txt and .json are often notes or settings, so they count for less.
 _KIND_WEIGHTS = dict.fromkeys(("ONNX tensors", "arrays", "tables", "images", "clips"), 1.0) | {
@@ -158,6 +160,8 @@ def _kind_of(name: str) -> str | None:
 def _open_file(path: Path, options: ReadOptions) -> Table:
     if (reader := READERS.get(_suffix(path.name))) is None:
         raise InputError(f"{path} is of no known format. Give {FORMATS}, or a module:function that reads it.")
+    if reader in (open_text, DelimitedTable) and looks_like_conll(path, options.encoding):
+        return ConllTable(path, options.encoding)
     table = reader(path, options)
     return MediaTable(table, path.parent, options) if table.names_images or table.clips else table
 

@@ -21,6 +21,7 @@ IMAGE_SUFFIXES = (
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus")
 LABEL_NAMES = ("label", "labels")
 TEXT_NAMES = ("text", "sentence")
+WORD_NAMES, TAG_NAMES = ("tokens", "words"), ("ner_tags", "tags", "ner")
 PAIR_NAMES = (
     ("sentence1", "sentence2"),
     ("sentence_a", "sentence_b"),
@@ -62,6 +63,8 @@ class Table(ABC):
     """The columns that hold audio, or the names of its files."""
     names_images = False
     """Whether the columns of pictures hold names."""
+    class_names: Mapping[str, Sequence[str]] = {}
+    """By column, the names that the file gives to its numbers."""
     has_single_values = True
     """Whether a cell may well be one number, and one of an input's many."""
     may_name_classes = True

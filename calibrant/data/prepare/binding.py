@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from calibrant.config.metrics import NONE, MetricSpec
+from calibrant.config.metrics import AUTO, NONE, MetricSpec
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.media import MediaFolder
 from calibrant.data.formats.npy import ArrayTable
-from calibrant.data.formats.table import LABEL_NAMES, Table, find_column, listed, quoted, require_column
+from calibrant.data.formats.table import LABEL_NAMES, TAG_NAMES, Table, find_column, listed, quoted, require_column
 from calibrant.data.prepare.audio import takes_audio
 from calibrant.data.prepare.features import find_features
 from calibrant.data.prepare.images import takes_images
 from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.data.prepare.text_columns import are_separate, find_text
+from calibrant.data.prepare.words import find_words
 from calibrant.errors import InputError
 
 
@@ -25,6 +26,10 @@ class Binding:
     clips: dict[str, str] = field(default_factory=dict)
     text: tuple[str, ...] = ()
     separate: bool = False
+    in_words: bool = False
+    """Whether the one text comes as a list of words."""
+    tagged: bool = False
+    """Whether the label has a tag for each of them."""
     label: str | None = None
 
     @property
@@ -43,6 +48,8 @@ def bind(table: Table, roles: InputRoles, options: ReadOptions, metric: MetricSp
     binding = Binding(label=_find_label(table, options, metric))
     wanted = [name for name in roles.inputs if name not in options.constants]
     _bind_by_name(binding, table, roles, wanted, options)
+    if roles.token_ids in wanted and (words := find_words(table, options)):
+        _bind_words(binding, table, words, roles, options, metric)
 
     def free() -> list[str]:
         taken = set(binding.columns)
@@ -97,6 +104,24 @@ def _bind_by_name(binding: Binding, table: Table, roles: InputRoles, wanted: lis
             continue
         is_image = column in table.images and takes_images(roles.inputs[name])
         (binding.images if is_image else binding.clips if column in table.clips else binding.tensors)[name] = column
+
+
+def _bind_words(
+    binding: Binding, table: Table, words: str, roles: InputRoles, options: ReadOptions, metric: MetricSpec
+) -> None:
+    """Token ids that the data has beside the words come first."""
+    if binding.tensors.get(roles.token_ids or "", words) != words:
+        return
+    binding.tensors.pop(roles.token_ids or "", None)
+    binding.text, binding.in_words = (words,), True
+    tags = binding.label if options.label else find_column(table.columns, *TAG_NAMES) or binding.label
+    is_tagger = any(len(port.shape or ()) == 3 for port in roles.outputs) and not roles.class_count
+    if (
+        tags
+        and options.label is not False
+        and (is_tagger if metric is AUTO else metric.labels in ("tags", "token classes"))
+    ):
+        binding.label, binding.tagged = tags, True
 
 
 def _bind_by_position(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.config.reading import ReadOptions
-from calibrant.data.formats.table import Table, find_column
+from calibrant.data.formats.table import WORD_NAMES, Table, find_column
 from calibrant.data.prepare.input_roles import MASKS, TOKEN_IDS
 from calibrant.errors import InputError
 from calibrant.modelio.hub import SCHEME, HubFile
@@ -40,6 +40,10 @@ class Companions:
         )
 
     @cached_property
+    def ctc_vocabulary(self) -> Path | None:
+        return self._find("vocab.json", None)
+
+    @cached_property
     def model_settings(self) -> Path | None:
         return self._find("config.json", None)
 
@@ -49,7 +53,9 @@ class Companions:
 
     def files_for(self, table: Table) -> list[Path | None]:
         """All that reading this table may consult."""
-        files = [self.tokenizer, self.tokenizer_settings] if table.texts or may_hide_padding(table) else []
+        has_text = table.texts or may_hide_padding(table) or find_column(table.columns, *WORD_NAMES)
+        files = [self.tokenizer, self.tokenizer_settings] if has_text else []
+        files += [self.ctc_vocabulary] if table.texts else []
         files += [self.preprocessor] if table.media else []
         return [*files, self.model_settings] if files or table.may_name_classes else []
 

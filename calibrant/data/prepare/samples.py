@@ -22,6 +22,7 @@ from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.data.prepare.labels import Labels
 from calibrant.data.prepare.tensors import as_feed, as_type, feed_shape
 from calibrant.data.prepare.text import TextEncoder, as_text
+from calibrant.data.prepare.words import Tags, as_words
 from calibrant.errors import InputError
 from calibrant.progress import track
 
@@ -40,6 +41,7 @@ class SampleReader:
         self._bindings: dict[object, Binding] = {}
         self._preparers: dict[str, ImagePreparer] = {}
         self._listeners: dict[str, AudioPreparer] = {}
+        self._tags: Tags | None = None
         self.labels = Labels(options, roles, metric)
         self.reads_windows = False
         self.features: dict[str, tuple[str, ...]] = {}
@@ -47,7 +49,8 @@ class SampleReader:
 
     @property
     def notes(self) -> list[str]:
-        return [note for listener in self._listeners.values() for note in listener.notes]
+        notes = [note for listener in self._listeners.values() for note in listener.notes]
+        return [*notes, self._tags.unused] if self._tags and self._tags.unused else notes
 
     def binding(self, table: Table) -> Binding:
         key = (type(table), table.columns, table.texts, table.images, table.clips)
@@ -71,6 +74,10 @@ class SampleReader:
     def read(self, table: Table) -> Iterator[tuple[TableRow, list[Sample]]]:
         """One sample for each row, two for a pair of texts that are read apart, and none for a blank text."""
         binding = self.binding(table)
+        if binding.tagged and binding.label:
+            self._tags = Tags(table, binding.label, self._companions, self._options, self._metric)
+            if self._metric.labels != "token classes" and not self._tags.unused:
+                self.labels.ragged = "tags"
         whole = isinstance(table, ArrayTable) and self._is_one_feed(table, binding)
         records = (table.read_whole if isinstance(table, ArrayTable) and whole else table.read)(binding.columns)
         if table.is_plain_text and binding.text and self._is_running_text:
@@ -113,10 +120,17 @@ class SampleReader:
             values[name] = [cell(column, partial(as_feature, port=ports[name])) for column in columns]
         for name, column in binding.images.items():
             values[name] = cell(column, self._preparer(name).prepare)
-        label = None
-        if binding.label:
-            label = cell(binding.label, partial(self.labels.read, place=partial(table.where, record, binding.label)))
-        if not binding.text:
+        label, read_label = None, partial(self.labels.read, place=partial(table.where, record, binding.label))
+        if binding.in_words:
+            words = cell(binding.text[0], as_words)
+            encoded, starts = cell(binding.text[0], lambda _: self._encoder.encode_words(words))
+            values |= encoded
+            if binding.tagged and binding.label and (tags := self._tags) and not tags.unused:
+                length = len(encoded[self._roles.token_ids or ""])
+                label = cell(binding.label, lambda given: read_label(tags.align(given, len(words), starts, length)))
+        if binding.label and not binding.tagged:
+            label = cell(binding.label, read_label)
+        if not binding.text or binding.in_words:
             return [Sample(values, label)]
         texts = [cell(column, as_text) for column in binding.text]
         try:

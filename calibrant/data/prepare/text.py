@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -70,6 +71,20 @@ class TextEncoder:
             reason = error if isinstance(error, ValueError) else "it is not valid Unicode"
             raise CellError(f"it cannot be tokenized ({reason})") from None
         return self._inputs(np.from_dlpack(encoding.ids_dlpack), np.from_dlpack(encoding.type_ids_dlpack))
+
+    def encode_words(self, words: list[str]) -> tuple[dict[str, Any], list[int | None]]:
+        """The inputs for as many of the words as fit, and where each begins. Some make no token."""
+        before, after = map(len, self._special_tokens())
+        # An encoding does not tell its words, but none of its tokens spans a space.
+        ends = [0]
+        for count in range(1, len(words) + 1):
+            if (end := len(self._plain_ids(" ".join(words[:count])))) > self._max_length - before - after:
+                break
+            ends.append(end)
+        values = self.encode([" ".join(words[: len(ends) - 1])])
+        if self.padding_side == "left":
+            before = len(values[self._roles.token_ids or ""]) - ends[-1] - after
+        return values, [before + start if end > start else None for start, end in pairwise(ends)]
 
     def windows(self, lines: Iterable[TableRow], column: str) -> Iterator[tuple[TableRow, dict[str, Any]]]:
         """Running text in windows of equal length, each with the line that it starts on. A shorter rest is left."""

@@ -60,6 +60,7 @@ def are_separate(
     if options.pairs:
         return options.pairs == "separate"
     gives_one_score = roles.class_count == 1 or all(len(port.shape or ()) == 1 for port in roles.outputs)
+    gives_one_score |= metric.ranks and roles.class_count == 2
     if metric.pairs is None and not (gives_one_score and (options.text or _known_pair(columns))):
         raise InputError(
             f"{table.origin} has two columns of text: {listed(columns)}. Say how the model reads them: "

@@ -101,9 +101,13 @@ class Scorer(ABC):
     @abstractmethod
     def result(self) -> MetricResult: ...
 
+    def _whole(self, base: float) -> float:
+        """What a loss is a share of."""
+        return abs(base)
+
     def _conclude(self, base: float, other: float, gap: Interval, rows: int) -> MetricResult:
         """`gap` is the interval of base less other."""
-        scale = (1 if self.choice.higher_is_better else -1) * (abs(base) or 1)
+        scale = (1 if self.choice.higher_is_better else -1) * (self._whole(base) or 1)
         loss = (base - other) / scale
         low, high = sorted(bound / scale for bound in gap)
         if math.isnan(loss) or loss == math.inf:
@@ -136,7 +140,8 @@ class Scorer(ABC):
         low, high = bootstrap_interval(
             lambda drawn: score(base[drawn]) - score(other[drawn]), len(base), confidence, resamples
         )
-        high = max(high, score(base) - score(other) + unseen_share(trials, confidence))
+        gap, unseen = score(base) - score(other), unseen_share(trials, confidence)
+        low, high = (low, max(high, gap + unseen)) if self.choice.higher_is_better else (min(low, gap - unseen), high)
         return self._conclude(score(base), score(other), (low, high), len(base))
 
 

@@ -8,6 +8,7 @@ from calibrant.arrays import Array
 from calibrant.config.gate import MetricOptions
 from calibrant.config.metrics import AUTO, NONE, MetricSpec, find_metric
 from calibrant.data.dataset import Dataset
+from calibrant.data.generation.loop import TOKENS
 from calibrant.errors import InputError
 from calibrant.evaluate.evidence import Evidence
 from calibrant.evaluate.metrics.scorer import MetricChoice, scorer_of
@@ -17,12 +18,16 @@ def choose_metric(
     options: MetricOptions, outputs: Sequence[Evidence], labels: Sequence[Array], dataset: Dataset
 ) -> tuple[MetricChoice | None, tuple[str, ...]]:
     """The metric, if there is one, and notes for the verdict. `labels` has an array for each batch."""
+    if dataset.has_tags and find_metric(options.name)[1] is AUTO:
+        options = options.model_copy(update={"name": "entity_f1"})
     spec = find_metric(options.name)[1]
     if spec is NONE or (spec is AUTO and not labels):
         return None, ()
     name = "accuracy" if spec is AUTO else options.name
     scorer = scorer_of(name)
     fitting = [seen for seen in outputs if scorer.can_read(seen) and options.output in (None, seen.name)]
+    if spec.labels == "text":
+        fitting = [seen for seen in fitting if seen.name == TOKENS] or fitting
     if scorer.reads_classes and len(fitting) > 1:
         fitting = [seen for seen in fitting if seen.looks_like_scores] or fitting
     if spec is AUTO:
