@@ -19,8 +19,12 @@ def check_destination(out: Path, inputs: Iterable[Path], *, is_folder: bool = Fa
     except OSError as error:
         problem = f"cannot be used ({error.strerror})"
     if problem:
-        other = "folder, such as int8" if is_folder else "file, such as int8.onnx"
-        raise InputError(f"--out {out} {problem}. Name another {other}.")
+        raise refusal(out, problem, is_folder=is_folder)
+
+
+def refusal(out: Path | str, problem: str, *, is_folder: bool) -> InputError:
+    other = "folder, such as int8" if is_folder else "file, such as int8.onnx"
+    return InputError(f"--out {out} {problem}. Name another {other}.")
 
 
 def _problem(out: Path, inputs: Iterable[Path], is_folder: bool) -> str | None:

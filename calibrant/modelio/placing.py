@@ -1,33 +1,57 @@
 """Puts a written folder in its place, and tells an earlier result from a folder that must not be replaced."""
 
-import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from pydantic import ValidationError
+
 from calibrant.errors import InputError
 from calibrant.modelio.folder_files import RECEIPT
+from calibrant.records import Record
 from calibrant.store.objects import file_digest, sync
 
 
-def receipt_of(folder: Path) -> bytes:
-    return json.dumps({"sha256": {name: file_digest(path) for name, path in _files(folder).items()}}, indent=1).encode()
+class Receipt(Record):
+    """What Calibrant wrote to a folder, by path below it."""
+
+    sha256: dict[str, str]
+    earlier: dict[str, str] | None = None
+    """The files that these are still replacing, in a bucket."""
+
+    @staticmethod
+    def of(folder: Path) -> "Receipt":
+        return Receipt(sha256={name: file_digest(path) for name, path in _files(folder).items()})
+
+    @staticmethod
+    def parse(content: bytes) -> "Receipt | None":
+        with suppress(ValidationError):
+            return Receipt.model_validate_json(content)
+        return None
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=1, exclude_none=True).encode()
+
+    def digests(self, name: str) -> set[str]:
+        return {files[name] for files in (self.sha256, self.earlier or {}) if name in files}
 
 
 def foreign_file(folder: Path) -> str | None:
     """One that Calibrant did not write, or that has been changed since."""
-    try:
-        written = dict(json.loads((folder / RECEIPT).read_bytes())["sha256"])
-    except FileNotFoundError:
+    if not (folder / RECEIPT).is_file():
         return next((path.name for path in folder.iterdir()), None)
-    except (ValueError, LookupError, TypeError, RecursionError):
+    if (receipt := Receipt.parse((folder / RECEIPT).read_bytes())) is None:
         return RECEIPT
     for name, path in _files(folder).items():
-        if name not in written or not path.is_file() or file_digest(path) != written[name]:
+        if not (receipt.digests(name) and path.is_file() and file_digest(path) in receipt.digests(name)):
             return name
     return None
+
+
+def receipt_of(folder: Path) -> bytes:
+    return Receipt.of(folder).to_bytes()
 
 
 @contextmanager

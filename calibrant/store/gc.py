@@ -1,9 +1,10 @@
 """Garbage collection: removes what no kept run, registered model or running flow needs."""
 
+import hashlib
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,8 +41,19 @@ class Sweep:
 
 
 def downloads_folder(store: Store) -> Path:
-    """Copies of the registered models that jobs have named as their source."""
+    """Copies of what jobs have read from the registry and from buckets."""
     return store.root / "downloads"
+
+
+@contextmanager
+def held_download(store: Store, name: str) -> Iterator[Path]:
+    """The folder for one thing's copy, to oneself. It stays for as long as a run that begins now is kept."""
+    folder = downloads_folder(store) / hashlib.sha256(name.encode()).hexdigest()
+    with locked(ClaimingStore(store.home).sweep_lock, shared=True):
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.touch()
+    with locked(folder / "lock"):
+        yield folder
 
 
 def collect_garbage(

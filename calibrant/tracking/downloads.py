@@ -1,6 +1,5 @@
 """Local copies of the models in MLflow that jobs read."""
 
-import hashlib
 import json
 import shutil
 from contextlib import suppress
@@ -12,21 +11,14 @@ from mlflow.models import Model
 
 from calibrant.errors import InputError
 from calibrant.modelio.folder_files import RECEIPT
-from calibrant.store.claims import ClaimingStore
-from calibrant.store.gc import downloads_folder
-from calibrant.store.locks import locked
+from calibrant.store.gc import held_download
 from calibrant.store.objects import Store, file_digest
 
 
 def onnx_file(store: Store, uri: str, created: int) -> Path:
     """Or a model's folder. `uri` names one version, so it is downloaded once, and again only if the copy is damaged."""
-    key = hashlib.sha256(f"{mlflow.get_registry_uri()} {uri} {created}".encode()).hexdigest()
-    folder = downloads_folder(store) / key
-    copy, listing = folder / "model", folder / "digests.json"
-    with locked(ClaimingStore(store.home).sweep_lock, shared=True):
-        folder.mkdir(parents=True, exist_ok=True)
-        folder.touch()
-    with locked(folder / "lock"):
+    with held_download(store, f"{mlflow.get_registry_uri()} {uri} {created}") as folder:
+        copy, listing = folder / "model", folder / "digests.json"
         if not _matches(copy, listing):
             with TemporaryDirectory(dir=store.scratch) as scratch:
                 fetched = Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(Path(scratch, "model"))))
