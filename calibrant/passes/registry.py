@@ -50,6 +50,9 @@ REWRITING = dict(
         _built_in("fusion/merge-matmuls", needs=CANONICAL),
         _built_in("attention/skip-padded-outputs", needs=SHAPED),
         _built_in("attention/skip-padding", needs=SHAPED),
+        _built_in("attention/fuse-rotary", needs=SHAPED),
+        _built_in("attention/fuse-attention", needs=SHAPED),
+        _built_in("attention/share-keys", needs=SHAPED),
         _built_in("fusion/unfuse-residuals", needs=CANONICAL),
     ]
 )

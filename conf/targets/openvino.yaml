@@ -7,3 +7,5 @@ saturates: true
 integer_chains: false
 skip_factors: true
 rungs: [static, weights]
+# These replace attention that OpenVINO fuses itself.
+skips_passes: [fuse-rotary, fuse-attention, share-keys]

@@ -64,7 +64,9 @@ def _element(op: str, operands: Contents, algebra: Algebra) -> Dim | None:
     if op in ("Add", "Sub"):
         if isinstance(left, int) and isinstance(right, int) and max(abs(left), abs(right)) < 2**30:
             return left + right if op == "Add" else left - right
-        return left if right == 0 else None
+        if right == 0 or negative:
+            return left if right == 0 else None
+        return algebra.sum((left, right)) if op == "Add" else algebra.difference(left, right)
     # Dims are never negative, and an unknown must not hide a number that is.
     if negative:
         return None

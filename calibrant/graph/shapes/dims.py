@@ -19,6 +19,8 @@ class SymbolicDim:
 # Equal dims are equal on every run. Unequal ones may be either.
 Dim = int | SymbolicDim
 Dims = tuple[Dim, ...]
+# A sum: the number before each product of unknowns.
+Terms = Counter[tuple[int, ...]]
 
 
 class Algebra:
@@ -29,6 +31,8 @@ class Algebra:
         self._broadcasts: dict[frozenset[Dim], Dim] = {}
         self._operands: dict[Dim, frozenset[Dim]] = {}
         self._unclamped: dict[Dim, Dim] = {}
+        self._sums: dict[frozenset[tuple[tuple[int, ...], int]], Dim] = {}
+        self._terms: dict[Dim, Terms] = {}
 
     def unknown(self) -> SymbolicDim:
         return SymbolicDim(1, (next(self._numbers),))
@@ -38,6 +42,28 @@ class Algebra:
         result = self.unknown()
         self._unclamped[result] = dim
         return result
+
+    def sum(self, dims: Iterable[Dim]) -> Dim:
+        """Equal sums are one unknown, so that every layer's cache has the length of the mask."""
+        return self._of_terms(sum(map(self._terms_of, dims), Counter()))
+
+    def difference(self, minuend: Dim, subtrahend: Dim) -> Dim | None:
+        """None if it could be negative."""
+        whole, part = self._terms_of(minuend), self._terms_of(subtrahend)
+        return self._of_terms(whole - part) if part <= whole else None
+
+    def _terms_of(self, dim: Dim) -> Terms:
+        number, unknowns = _factors(dim)
+        return self._terms.get(dim) or Counter({unknowns: number})
+
+    def _of_terms(self, terms: Terms) -> Dim:
+        if len(terms) > MOST_FACTORS or terms.total() >= 2**63:
+            return self.unknown()
+        if len(terms) <= 1:
+            return next((_dim(number, list(unknowns)) for unknowns, number in terms.items()), 0)
+        total = self._sums.setdefault(frozenset(terms.items()), self.unknown())
+        self._terms[total] = terms
+        return total
 
     def product(self, dims: Iterable[Dim]) -> Dim:
         factors = [_factors(dim) for dim in dims]

@@ -23,6 +23,7 @@ from calibrant.graph.operators import (
 from calibrant.graph.scopes import input_at, scopes, walk
 from calibrant.graph.shapes.contents import Contents, evaluate
 from calibrant.graph.shapes.dims import Algebra, Dim, Dims, replaced
+from calibrant.graph.shapes.fused import keeps_shape
 from calibrant.graph.signature import PLACEHOLDERS
 
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
@@ -63,6 +64,8 @@ class Symbolic:
 
     def visit(self, node: ir.Node) -> None:
         """Learns a node's outputs from its inputs. A pass calls this for the nodes that it adds."""
+        if keeps_shape(node):
+            self._dims[node.outputs[0]] = self.dims(node.inputs[0])
         if node.domain != "" or not node.inputs or not node.outputs:
             return
         first, rule = self.dims(node.inputs[0]), RULES.get(node.op_type)
@@ -169,9 +172,8 @@ def _concat(known: Symbolic, node: ir.Node, first: Dims) -> Dims | None:
     if not parts or not first or any(len(part) != len(first) for part in parts):
         return None
     axis = node.attributes.get_int("axis", 0) % len(first)
-    lengths = [dim for part in parts if isinstance(dim := part[axis], int)]
     shared = tuple(next((dim for dim in dims if isinstance(dim, int)), dims[-1]) for dims in zip(*parts, strict=True))
-    return replaced(shared, axis, sum(lengths) if len(lengths) == len(parts) else known.algebra.unknown())
+    return replaced(shared, axis, known.algebra.sum(part[axis] for part in parts))
 
 
 def _split(known: Symbolic, node: ir.Node, source: Dims) -> Dims | None:
@@ -225,8 +227,16 @@ def _expand(known: Symbolic, node: ir.Node, source: Dims) -> Dims | None:
 
 
 def _range(known: Symbolic, node: ir.Node, _: Dims) -> Dims | None:
-    start, limit, step = map(known.lengths, node.inputs)
-    return limit if limit and start == (0,) and step == (1,) and not isinstance(limit[0], int) else None
+    start, limit, step = (known.contents(value) or (None,) for value in node.inputs)
+    if start[0] is None or limit[0] is None or step != (1,) or (isinstance(start[0], int) and start[0] < 0):
+        return None
+    length = known.algebra.difference(limit[0], start[0])
+    return None if length is None else (length,)
+
+
+def _tile(known: Symbolic, node: ir.Node, source: Dims) -> Dims | None:
+    repeats = known.lengths(node.inputs[1])
+    return None if repeats is None else tuple(map(known.algebra.product, zip(source, repeats, strict=False)))
 
 
 def _shape(known: Symbolic, node: ir.Node, source: Dims) -> Dims:
@@ -235,7 +245,7 @@ def _shape(known: Symbolic, node: ir.Node, source: Dims) -> Dims:
 
 RULES: dict[str, Callable[[Symbolic, ir.Node, Dims], Dims | None]] = {
     **dict.fromkeys((*UNARY, *SOFTMAXES, "LayerNormalization", "CumSum", "Trilu"), lambda known, node, first: first),
-    **dict.fromkeys(QUANTIZING, lambda known, node, first: first),
+    **dict.fromkeys((*QUANTIZING, "ScatterND"), lambda known, node, first: first),
     **dict.fromkeys(BROADCASTING, _broadcast),
     **dict.fromkeys(REDUCING, _reduce),
     "Concat": _concat,
@@ -253,6 +263,7 @@ RULES: dict[str, Callable[[Symbolic, ir.Node, Dims], Dims | None]] = {
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,
+    "Tile": _tile,
     "Transpose": lambda known, node, source: tuple(source[axis] for axis in permutation_of(node, len(source))),
     "Unsqueeze": _unsqueeze,
 }

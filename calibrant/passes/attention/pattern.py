@@ -34,6 +34,8 @@ class Attention:
     """The MatMul whose second input is the keys, one in each column."""
     masks: tuple[Mask, ...]
     """All that is added to the scores, position biases included."""
+    scale: float
+    """What the scores are multiplied by, before any mask."""
     context: ir.Node
     """The MatMul whose second input is the values, one in each row."""
 
@@ -72,19 +74,22 @@ def _magnitude(value: ir.Value | None, moves: int) -> float:
     return max(_magnitude(source, moves - 1) for source in sources)
 
 
-def _scores(value: ir.Value, steps: int, scaled: bool) -> tuple[ir.Node, tuple[Mask, ...]] | None:
+def _scores(value: ir.Value, steps: int, scaled: bool) -> tuple[ir.Node, tuple[Mask, ...], float] | None:
     node = producer_of(value, "MatMul", "Mul", "Div", "Add", "Where")
     if node is None or sole_reader(value) is None or steps < 0:
         return None
     if node.op_type == "MatMul":
-        return node, ()
+        return node, (), 1.0
     if node.op_type in ("Mul", "Div"):
-        return None if scalar_of(node.inputs[1]) is None else _scores(operand(node), steps - 1, scaled=True)
+        number, found = scalar_of(node.inputs[1]), _scores(operand(node), steps - 1, scaled=True)
+        if not number or found is None:
+            return None
+        return found[0], (), found[2] * number if node.op_type == "Mul" else found[2] / number
     # A mask that is scaled afterwards may be no mask at all.
     for index in () if scaled else (-2, -1):
         found, other = _scores(operand(node, index), steps - 1, scaled=False), operand(node, -3 - index)
         if found is not None and node.op_type == "Add":
-            return found[0], (*found[1], Mask(other))
+            return found[0], (*found[1], Mask(other)), found[2]
         if found is not None and (fill := scalar_of(other)) is not None:
-            return found[0], (*found[1], Mask(operand(node), (fill, 0) if index == -1 else (0, fill)))
+            return found[0], (*found[1], Mask(operand(node), (fill, 0) if index == -1 else (0, fill))), found[2]
     return None

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.graph.edit import Editor
-from calibrant.graph.operators import BROADCASTING, RESHAPING, integers_of, permutation_of, slices_of
-from calibrant.graph.scopes import is_op, producer_of, walk
+from calibrant.graph.operators import BROADCASTING, RESHAPING, integers_of, permutation_of
+from calibrant.graph.scopes import input_at, is_op, producer_of, walk
 from calibrant.graph.shapes.contents import WIDE_INTEGERS
 from calibrant.graph.shapes.dims import Dim, Dims, constant_target
 from calibrant.graph.shapes.inference import infer_shapes
@@ -32,12 +32,13 @@ class _Simplifier:
             for axis, dim in enumerate(self.known.dims(value) or ())
         }
         self.lengths: dict[tuple[Dim, int], ir.Value] = {}
+        self.computed: dict[tuple[object, ...], ir.Value] = {}
         self.targets: dict[tuple[int, ...], ir.Value] = {}
         self.released: list[ir.Value | None] = []
 
     def run(self) -> bool:
         changed = False
-        rules = self._bypass, self._fold, self._turn_in_place, self._reshape, self._skip_expands
+        rules = self._bypass, self._fold, self._reuse, self._turn_in_place, self._reshape, self._skip_expands
         for node in list(walk(self.model.graph)):
             if node.domain == "" and node.inputs and node.outputs:
                 changed |= any(rule(node) for rule in rules)
@@ -56,7 +57,8 @@ class _Simplifier:
         else:
             idle = dims is not None and dims == self.known.dims(result)
             # A Slice that goes backwards keeps the length too.
-            idle = idle and (node.op_type != "Slice" or slices_of(node, len(dims or ())) is not None)
+            if node.op_type == "Slice" and input_at(node, 4) is not None:
+                idle = idle and min(integers_of(node.inputs[4]) or [0]) > 0
         if idle:
             self._replace(node, source)
         return idle
@@ -79,6 +81,17 @@ class _Simplifier:
             return False
         self._replace(node, self._length(contents[0], len(dims)))
         return True
+
+    def _reuse(self, node: ir.Node) -> bool:
+        """Computes a length once in a scope, where each layer would measure its own cache."""
+        result = node.outputs[0]
+        contents, dims = self.known.contents(result), self.known.dims(result)
+        if not contents or None in contents or dims is None or result.dtype is None or result.is_graph_output():
+            return False
+        first = self.computed.setdefault((contents, dims, result.dtype, node.graph), result)
+        if first is not result:
+            self._replace(node, first)
+        return first is not result
 
     def _length(self, dim: Dim, rank: int) -> ir.Value:
         if (dim, rank) not in self.lengths:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from calibrant.arrays import Floats
 from calibrant.graph.constants import tensor_of
 from calibrant.graph.scopes import is_op, operand, producer_of
+from calibrant.graph.shapes.fused import FUSED_ATTENTION
 from calibrant.passes.attention.packing import HEADS
 from calibrant.quant.plan.layers import weight_shape
 from calibrant.quant.spec.plan import Layer, Variable
@@ -94,6 +95,8 @@ def _sources(node: ir.Node, variable: Variable) -> list[tuple[ir.Value | None, b
         return [(node.inputs[0], False)]
     if is_op(node, "Mul") and variable.axis == -1:
         return [(each, False) for each in node.inputs]
+    if FUSED_ATTENTION in node.metadata_props and len(node.outputs) == 1 and len(operand(node, 2).shape or ()) == 3:
+        return [(node.inputs[2], True)] if variable.axis == -1 else []
     if is_op(node, "Reshape") and variable.axis == -1:
         return _attention_values(node, variable.channels)
     return []
