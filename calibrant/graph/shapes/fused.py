@@ -6,6 +6,7 @@ from onnx.helper import make_node
 
 from calibrant.graph.edit import MICROSOFT
 from calibrant.graph.origins import METADATA_PREFIX
+from calibrant.graph.scopes import operand
 
 # On a MultiHeadAttention that a pass made: its values are as wide as its queries. A source model's need not be.
 FUSED_ATTENTION = f"{METADATA_PREFIX}attention"
@@ -20,11 +21,16 @@ def keeps_shape(node: ir.Node) -> bool:
     return is_rotary(node) or FUSED_ATTENTION in node.metadata_props
 
 
+def caches_of(node: ir.Node) -> list[tuple[ir.Value, ir.Value, ir.Value]]:
+    """The new keys, the past ones and the two joined; and the same of the values. Empty without a cache."""
+    return [(operand(node, slot), operand(node, slot + 5), node.outputs[slot]) for slot in range(1, len(node.outputs))]
+
+
 def stand_ins(node: ir.Node) -> list[onnx.NodeProto]:
     """For a node that `keeps_shape`: standard nodes whose outputs have the shapes of its own."""
-    inputs, outputs = ([value.name or "" if value else "" for value in each] for each in (node.inputs, node.outputs))
-    nodes = [make_node("Identity", inputs[:1], outputs[:1])]
-    for new, past, present in zip(inputs[1:3], inputs[6:8], outputs[1:], strict=False):
+    nodes = [make_node("Identity", [operand(node).name or ""], [node.outputs[0].name or ""])]
+    for cache in caches_of(node):
+        new, past, present = (value.name or "" for value in cache)
         shape, split, turned = (f"{METADATA_PREFIX}{present}.{role}" for role in ("shape", "split", "turned"))
         nodes += [
             make_node("Constant", [], [shape], value_ints=[0, 0, node.attributes.get_int("num_heads"), -1]),

@@ -23,7 +23,7 @@ from calibrant.graph.operators import (
 from calibrant.graph.scopes import input_at, scopes, walk
 from calibrant.graph.shapes.contents import Contents, evaluate
 from calibrant.graph.shapes.dims import Algebra, Dim, Dims, replaced
-from calibrant.graph.shapes.fused import keeps_shape
+from calibrant.graph.shapes.fused import caches_of, keeps_shape
 from calibrant.graph.signature import PLACEHOLDERS
 
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
@@ -65,7 +65,7 @@ class Symbolic:
     def visit(self, node: ir.Node) -> None:
         """Learns a node's outputs from its inputs. A pass calls this for the nodes that it adds."""
         if keeps_shape(node):
-            self._dims[node.outputs[0]] = self.dims(node.inputs[0])
+            self._visit_fused(node)
         if node.domain != "" or not node.inputs or not node.outputs:
             return
         first, rule = self.dims(node.inputs[0]), RULES.get(node.op_type)
@@ -77,6 +77,12 @@ class Symbolic:
         if dims is not None and len(dims) <= 1:
             contents = evaluate(node, [self.contents(value) for value in node.inputs], first, self.algebra)
             self._contents[node.outputs[0]] = contents if contents and len(contents) <= MOST_INTEGERS else None
+
+    def _visit_fused(self, node: ir.Node) -> None:
+        self._dims[node.outputs[0]] = self.dims(node.inputs[0])
+        for new, past, present in caches_of(node):
+            if (added := self.dims(new)) and (held := self.dims(past)):
+                self._dims[present] = replaced(held, 2, self.algebra.sum((held[2], added[1])))
 
     def _declared(self, dim: int | ir.SymbolicDim) -> Dim:
         if isinstance(dim, int):

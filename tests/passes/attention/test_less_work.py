@@ -40,7 +40,7 @@ def rows_multiplied(store, model, weight, feeds):
     """How many rows the layer with that weight takes."""
     [(layer, _)] = model.graph.initializers[weight].uses()
     name = layer.inputs[0].name
-    _, shapes = Probe(store, put_graph(store, model), values=[], shapes=[name]).run(feeds)
+    shapes = Probe(store, put_graph(store, model), values=[], shapes=[name]).run(feeds).shapes
     return np.prod(shapes[name][0][:-1])
 
 
