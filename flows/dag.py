@@ -52,8 +52,9 @@ class Quantized:
 
 def read_inputs(steps: "Steps", job: Job, model: str) -> Inputs:
     source = steps.load_model(model=model)
-    data = steps.load_data(source=source, model=model, spec=job.data)
+    data = steps.padding(source=source, rows=steps.load_data(source=source, model=model, spec=job.data))
     evaluation = steps.load_data("load-eval", source=source, model=model, spec=job.eval) if job.eval else None
+    evaluation = evaluation and steps.padding("eval-padding", source=source, rows=evaluation)
     return Inputs(source, steps.split(source=source, model=model, data=data, evaluation=evaluation, options=job.split))
 
 
@@ -125,6 +126,7 @@ def quantize(steps: "Steps", job: Job, calibrated: Calibrated, prepared: Prepare
 def judge(steps: "Steps", job: Job, calibrated: Calibrated, quantized: Quantized, target: Target) -> Ref:
     source, emitted, rows = calibrated.source, quantized.emitted, calibrated.splits.gate
     accuracy = steps.accuracy(emitted=emitted, reference=calibrated.gate_reference, target=target)
+    in_use = try_in_use(steps, job, emitted, calibrated.gate_reference, target)
     depth = steps.depth(graph=calibrated.graph, emitted=emitted, plan=calibrated.plan, fit=quantized.fit, rows=rows)
     timing = steps.speed(
         source=source,
@@ -141,11 +143,17 @@ def judge(steps: "Steps", job: Job, calibrated: Calibrated, quantized: Quantized
         source=source,
         emitted=emitted,
         accuracy=accuracy,
+        in_use=in_use,
         depth=depth,
         timing=timing,
         coverage=quantized.coverage,
         options=job.gate,
     )
+
+
+def try_in_use(steps: "Steps", job: Job, emitted: Ref, reference: Ref, target: Target) -> Ref:
+    is_unread = job.reading.padded_outputs == "unread" or "skip-padded-outputs" in job.passes.extra
+    return steps.in_use(emitted=emitted, reference=reference, runtime=target.runtime, padded_outputs=not is_unread)
 
 
 def reach_verdict(steps: "Steps", job: Job, calibrated: Calibrated, target: Target, *, retry: bool = True) -> None:

@@ -10,8 +10,10 @@ from calibrant.config.reading import ReadOptions, SplitOptions
 from calibrant.data.dataset import Dataset
 from calibrant.data.generation.ports import find_generation, generates
 from calibrant.data.load import data_digest, load_data, locate_data
+from calibrant.data.padding import settle_padding
 from calibrant.data.prepare.companions import Companions
 from calibrant.data.split import Splits, split_data
+from calibrant.data.stored import StoredRows
 from calibrant.data.user_code import names_function
 from calibrant.errors import CalibrantError
 from calibrant.evaluate.metrics.custom import metric_source
@@ -50,7 +52,15 @@ class InputSteps:
         # A function or an iterable cannot be hashed without reading it, so each run reads it once.
         samples = GivenData(given, digest or f"read by {run.id}", beside, signature)
         step = Step(self._lineage, name, _load_data, identify=_data_content, local=True)
-        return step(source=source, samples=samples, options=job.reading, metric=job.gate.metric.name)
+        rows = step(source=source, samples=samples, options=job.reading, metric=job.gate.metric.name)
+        self._lineage.notes.append(
+            f"Read from --{name.removeprefix('load-')}: {StoredRows.get(run.store, rows).reading}"
+        )
+        return rows
+
+    def padding(self, name: str = "padding", /, *, source: Ref, rows: Ref) -> Ref:
+        signature, outputs = _describe(self._run, source)[0], self._run.job.reading.padded_outputs
+        return Step(self._lineage, name, settle_padding)(source=source, signature=signature, rows=rows, outputs=outputs)
 
     def split(self, *, source: Ref, model: str, data: Ref, evaluation: Ref | None, options: SplitOptions) -> Splits:
         run, reading, generation = self._run, self._run.job.reading, None
@@ -64,7 +74,8 @@ class InputSteps:
         step = Step(self._lineage, "split", split_data)
         split = step(data=data, evaluation=evaluation, options=options, generation=generation)
         splits = Splits.get(self._run.store, split)
-        self._lineage.notes.extend(splits.notes)
+        said = " ".join(self._lineage.notes)
+        self._lineage.notes.extend(note for note in splits.notes if note not in said)
         return splits
 
 

@@ -11,6 +11,7 @@ from calibrant.gate.accuracy import measure_accuracy
 from calibrant.gate.coverage import measure_coverage
 from calibrant.gate.depth import measure_depth
 from calibrant.gate.drift import measure_drift
+from calibrant.gate.in_use import try_in_use
 from calibrant.gate.second_try import safer_search
 from calibrant.gate.shards import run_shard
 from calibrant.gate.speed import Timing, measure_speed, speed_passed
@@ -54,6 +55,7 @@ class Steps(InputSteps):
         self.search = Step(lineage, "search", choose_precisions, identify=_on_this_machine, lasting=_choice_holds)
         self.emit = Step(lineage, "emit", emit)
         self.coverage = Step(lineage, "coverage", measure_coverage)
+        self.in_use = Step(lineage, "in-use", try_in_use)
         self.depth = Step(lineage, "depth", measure_depth)
         self.speed = Step(lineage, "speed", measure_speed, lasting=speed_passed, local=True)
         self.verdict = Step(lineage, "verdict", judge)

@@ -67,6 +67,8 @@ class ReadOptions(Section):
     """A `tokenizer.json` other than the one beside the model: a file or an hf:// address."""
     max_length: Annotated[int, Field(ge=2, le=1 << 20)] | None = None
     """Tokens in a row: longer texts are truncated, and running text is cut into windows of this length."""
+    padded_outputs: Literal["read", "unread"] | None = None
+    """Whether you read the outputs at padded positions. By default only where the mask hides real tokens."""
     windows: bool | None = None
     """Whether a .txt file is running text, not one sample a line. By default it is for a language model."""
     new_tokens: Annotated[int, Field(ge=1, le=4096)] | None = None

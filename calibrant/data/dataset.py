@@ -3,12 +3,13 @@
 import json
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import BinaryIO
 
 import numpy as np
 
-from calibrant.arrays import Array
+from calibrant.arrays import Array, Feeds
 from calibrant.data.batch import BOX_COLUMNS, Batch
 from calibrant.data.feed_source import FeedSource, Workload
 from calibrant.data.formats.table import place_of
@@ -53,11 +54,7 @@ class Dataset:
     def batches(self, size: int, *, limit: int | None = None, shard: tuple[int, int] = (0, 1)) -> Iterator[Batch]:
         """Batches of at most `size` rows, unless the model fixes the size. `shard` is (which, of how many)."""
         index = self._index if limit is None else first_groups(self._index, limit)
-        size = self._batch_size(size)
-        chunks = [run[start : start + size] for run in self._runs(index) for start in range(0, len(run), size)]
-        with self._store.path(self._stored.content).open("rb") as file:
-            own = chunks[shard[0] :: shard[1]]
-            yield from self.source.vary(self._read(file, each, self._stored.fixed_batch or len(each)) for each in own)
+        return self.source.vary(self._batches_of(index, size, shard))
 
     def typical_batch(self, size: int) -> Batch:
         """A full batch of rows of about the median size, for timing."""
@@ -70,6 +67,31 @@ class Dataset:
         start = max(0, min(middle - size // 2, len(run) - size))
         with self._store.path(self._stored.content).open("rb") as file:
             return self._read(file, run[start : start + size], size)
+
+    def padded_batch(self, size: int) -> Batch:
+        """A typical batch. If the model has a mask and no row is padded, a third of the first is hidden."""
+        batch, stored = self.typical_batch(size), self._stored
+        if stored.mask is None or batch.mask is not None or stored.generation:
+            return batch
+        mask = batch.feeds[stored.mask]
+        mask[0, :: 1 if stored.pads_left else -1][: mask.shape[1] // 3] = stored.mask_values[1]
+        return replace(batch, mask=self._real(batch.feeds))
+
+    def spread_batches(self, count: int, size: int, *, as_given: bool = False) -> list[Batch]:
+        """About `count` rows from small to large. `as_given` with the user's own padding; none if there was none."""
+        ordered = np.concatenate(self._runs(self._index))
+        count = min(count, len(ordered))
+        chosen = ordered[(2 * np.arange(count) + 1) * len(ordered) // (2 * count)]
+        if not as_given:
+            return list(self._batches_of(chosen, size))
+        given = self._stored.given and Dataset(self._store, self._stored.given)
+        # Rows with padding of their own are never paired, so `pair` is their place in the whole index.
+        return list(given._batches_of(given._index[chosen["pair"]], size)) if given else []
+
+    def stored_rows(self) -> Iterator[list[Array]]:
+        """Each row's inputs and label, in the order of the index."""
+        with self._store.path(self._stored.content).open("rb") as file:
+            yield from (self._read_row(file, entry) for entry in self._index)
 
     def workloads(self, session: Session, rows: int | None) -> list[Workload]:
         """What to time. `session` is of any model that can make the feeds."""
@@ -87,6 +109,13 @@ class Dataset:
         sources = self._store.path(self._stored.sources).read_bytes().decode().split("\0")
         return place_of(sources[entry["source"]], int(entry["row"]))
 
+    def _batches_of(self, index: Array, size: int, shard: tuple[int, int] = (0, 1)) -> Iterator[Batch]:
+        size = self._batch_size(size)
+        chunks = [run[start : start + size] for run in self._runs(index) for start in range(0, len(run), size)]
+        with self._store.path(self._stored.content).open("rb") as file:
+            for chunk in chunks[shard[0] :: shard[1]]:
+                yield self._read(file, chunk, self._stored.fixed_batch or len(chunk))
+
     def _batch_size(self, wanted: int) -> int:
         return self._stored.fixed_batch or (wanted if self.batched else 1)
 
@@ -103,7 +132,10 @@ class Dataset:
         stored = self._stored
         rows = [self._read_row(file, entry) for entry in chunk]
         repeated = [rows[position % len(rows)] for position in range(filled)]
-        feeds = {field.name: _join([row[at] for row in repeated], field) for at, field in enumerate(stored.inputs)}
+        feeds = {
+            field.name: _join([row[at] for row in repeated], field, stored.pads_left)
+            for at, field in enumerate(stored.inputs)
+        }
         labels: Array | None = None
         if stored.ragged_labels:
             parsed = (json.loads(row[-1].tobytes()) for row in rows)
@@ -111,22 +143,25 @@ class Dataset:
                 parsed = (np.array(boxes, np.float64).reshape(-1, BOX_COLUMNS) for boxes in parsed)
             labels = np.fromiter(parsed, object, len(rows))
         elif stored.label:
-            labels = _join([row[-1] for row in rows], stored.label)
+            labels = _join([row[-1] for row in rows], stored.label, stored.pads_left)
             labels = labels.astype(np.int64) if stored.whole_labels else labels
             if stored.classes:
                 labels = np.where(labels < 0, labels, np.take(stored.classes, labels, mode="clip"))
-        mask = feeds[stored.mask] != 0 if stored.mask else None
         return Batch(
             feeds,
             rows=chunk["row"].copy(),
             keys=chunk["key"].copy(),
             fed_rows=filled if self.batched else 1,
             labels=labels,
-            mask=None if mask is None or mask.all() else mask,
+            mask=self._real(feeds),
             pairs=chunk["pair"].copy() if stored.paired else None,
             groups=chunk["group"].copy() if stored.has_queries else None,
             vocabulary=self.vocabulary,
         )
+
+    def _real(self, feeds: Feeds) -> Array | None:
+        real = feeds[self._stored.mask] == self._stored.mask_values[0] if self._stored.mask else None
+        return None if real is None or real.all() else real
 
     def _read_row(self, file: BinaryIO, entry: np.void) -> list[Array]:
         file.seek(entry["offset"])
@@ -139,7 +174,7 @@ class Dataset:
         return arrays
 
 
-def _join(arrays: list[Array], field: StoredArray) -> Array:
+def _join(arrays: list[Array], field: StoredArray, left: bool) -> Array:
     if len(arrays) == 1 or field.shared:
         return arrays[0].copy()
     if field.padding is None:
@@ -147,5 +182,6 @@ def _join(arrays: list[Array], field: StoredArray) -> Array:
     shape = (len(arrays), max(array.shape[1] for array in arrays), *arrays[0].shape[2:])
     joined = np.full(shape, field.padding, field.dtype)
     for target, array in zip(joined, arrays, strict=True):
-        target[: array.shape[1]] = array[0]
+        start = len(target) - array.shape[1] if left else 0
+        target[start : start + array.shape[1]] = array[0]
     return joined

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,6 +20,7 @@ from calibrant.data.prepare.feeds import InputCellError, RowMaker
 from calibrant.data.prepare.input_roles import InputRoles
 from calibrant.data.prepare.samples import SampleReader
 from calibrant.data.prepare.symbols import tag_names, text_vocabulary
+from calibrant.data.prepare.text import TokenPadding
 from calibrant.data.stored import StoredRows, put_index
 from calibrant.data.user_code import load_function, names_function
 from calibrant.data.vocabulary import Vocabulary
@@ -91,7 +92,10 @@ class _Loader:
         self._notes: dict[str, None] = {}
         self._from_columns: set[str] = set()
         self._ranks = metric.ranks
-        self._paired = self._has_queries = False
+        self._readings: dict[str, None] = {}
+        self._paired = self._has_queries = self._is_text = False
+        self._padding = TokenPadding()
+        self._derived: tuple[str, ...] = ()
 
     def write(self, file: BinaryIO, data: object) -> None:
         self._writer = RowWriter(file, len(self._roles.inputs))
@@ -133,7 +137,12 @@ class _Loader:
             ragged_labels=labels.ragged if label else None,
             batched=maker.batched,
             fixed_batch=roles.fixed_batch if maker.batched else None,
-            mask=maker.mask,
+            mask=None,
+            pads_left=self._padding.left,
+            pad_id=self._padding.pad_id,
+            is_text=self._is_text,
+            derived=self._derived,
+            reading=" ".join([*islice(self._readings, 3), *(note for note in notes if note.startswith("Passed over"))]),
             token_ids=roles.token_ids,
             paired=self._paired,
             has_queries=self._has_queries,
@@ -164,6 +173,9 @@ class _Loader:
         """Returns the number of rows that it has."""
         binding, count = self._reader.binding(table), 0
         self._notes |= dict.fromkeys(table.notes)
+        self._readings[binding.describe(table)] = None
+        given = {*binding.tensors, *binding.features, *self._options.constants}
+        derived = tuple(name for name in (self._roles.mask, self._roles.positions) if name and name not in given)
         for name, columns in binding.features.items():
             self._notes[f"The input {quoted(name)} was made of these columns, in order: {listed(columns)}."] = None
         self._from_columns.update(binding.tensors, binding.images, binding.clips)
@@ -173,8 +185,11 @@ class _Loader:
                 continue
             try:
                 if not self._writer.count:
-                    self._maker = RowMaker(self._roles, samples[0], self._reader.pad_id(table))
-                    self._paired = binding.separate
+                    self._padding, self._derived = self._reader.padding(table), derived
+                    self._maker = RowMaker(self._roles, samples[0], self._padding)
+                    self._paired, self._is_text = binding.separate, bool(binding.text)
+                if derived != self._derived:
+                    raise CellError("some of the rows come with their mask or positions, and others do not")
                 if binding.separate != self._paired:
                     raise CellError("some of the rows are pairs of texts, and others are not")
                 self._has_queries = self._ranks and len(binding.text) == 2

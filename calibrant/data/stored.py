@@ -19,7 +19,7 @@ class StoredArray(Record):
     name: str
     dtype: str
     rank: int
-    padding: int | None = None
+    padding: int | float | None = None
     """What axis 1 is padded with, if it runs along the tokens."""
     shared: bool = False
     """Fed once for the whole batch."""
@@ -41,7 +41,16 @@ class StoredRows(Document):
     batched: bool
     fixed_batch: int | None
     mask: str | None
-    """The input that marks padding."""
+    """The input that marks padding, if nothing reads what stands or comes out there."""
+    mask_values: tuple[float, float] = (1, 0)
+    """Its value at a real token, and at padding."""
+    pads_left: bool = False
+    pad_id: int | None = None
+    is_text: bool = False
+    derived: tuple[str, ...] = ()
+    """The inputs that were made in reading."""
+    given: Ref | None = None
+    """All rows with the padding that they came with, if they had any."""
     token_ids: str | None
     paired: bool
     has_queries: bool = False
@@ -49,6 +58,8 @@ class StoredRows(Document):
     vocabulary: Ref | None = None
     features: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     """The columns of each input that has one for each of its values."""
+    reading: str = ""
+    """Which columns were read as what, and what was passed over."""
     notes: tuple[str, ...]
     generation: Generation | None = None
     """How the model generates from each row, if it does."""

@@ -14,6 +14,7 @@ from calibrant.gate.accuracy import Accuracy
 from calibrant.gate.advice import INACCURATE, advise, layers_at_fault
 from calibrant.gate.coverage import Coverage
 from calibrant.gate.depth import Depth
+from calibrant.gate.in_use import InUse, in_use_check
 from calibrant.gate.speed import Timing
 from calibrant.modelio.export import model_bytes
 from calibrant.records import Ref
@@ -61,9 +62,11 @@ def judge(
     timing: Ref,
     coverage: Ref,
     options: GateOptions,
+    in_use: Ref | None = None,
 ) -> Ref:
     measured, timed, covered = Accuracy.get(store, accuracy), Timing.get(store, timing), Coverage.get(store, coverage)
-    checks = [*accuracy_checks(measured, options), _share_check(covered, options), *_speed_checks(timed)]
+    used = [in_use_check(InUse.get(store, in_use), measured.deviations, options)] if in_use else []
+    checks = [*accuracy_checks(measured, options), *used, _share_check(covered, options), *_speed_checks(timed)]
     failed = {check.name for check in checks if check.is_failure}
     at_fault = layers_at_fault(covered, Depth.get(store, depth)) if depth and failed & INACCURATE else ()
     sizes = model_bytes(store, source), model_bytes(store, emitted)

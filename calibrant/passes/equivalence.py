@@ -27,7 +27,7 @@ MOST_DISAGREEMENT = 0.01
 def check_passes(store: Store, *, source: Ref, passes: list[tuple[str, Ref]], rows: Ref) -> Ref:
     """Gives the last pass's graph once it is known to compute what the source does."""
     dataset = Dataset(store, rows)
-    batch = dataset.typical_batch(ROWS)
+    batch = dataset.padded_batch(ROWS)
     guilty = guilty_pass(store, source, passes, batch.feeds, batch.mask, dataset.source)
     if guilty:
         raise CalibrantError(

@@ -10,6 +10,7 @@ import pytest
 from support.datasets import labels_of, open_dataset, rows_of, signature, store_dataset
 
 from calibrant.config.loading import load_job
+from calibrant.data.stored import StoredRows
 from calibrant.errors import InputError
 
 X = np.arange(24, dtype=np.float32).reshape(6, 4)
@@ -203,7 +204,8 @@ def test_saved_padding_changes_nothing(store):
         "label": [[1, 0, 1, -100], [0, -100, -100, -100]],
     }
     model = signature(TOKENS)
-    assert store_dataset(store, model, ragged) == store_dataset(store, model, padded)
+    first, second = (StoredRows.get(store, store_dataset(store, model, data)) for data in (ragged, padded))
+    assert (first.content, first.index) == (second.content, second.index)
     assert next(open_dataset(store, model, ragged).batches(2)).labels.tolist() == [[0, -100, -100], [1, 0, 1]]
 
 

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from calibrant.config.reading import ReadOptions, SplitOptions
 from calibrant.data.dataset import Dataset
 from calibrant.data.load import load_data
+from calibrant.data.padding import settle_padding
 from calibrant.data.split import Splits, split_data
 from calibrant.graph.missing_values import data_signature
 from calibrant.graph.signature import Port, Signature
@@ -22,10 +23,11 @@ def signature(inputs, outputs=None):
     return Signature(inputs=inputs, outputs=outputs)
 
 
-def store_dataset(store, model, data, *, metric="auto", beside=None, **options):
+def store_dataset(store, model, data, *, metric="auto", beside=None, source=None, **options):
     """The Ref of `data` (arrays or lists by input name, and `label`; or a path) as rows for `model`.
 
     `model` is an ir.Model, a ModelProto, a stored graph's Ref or a Signature. `beside` is the folder of its tokenizer.
+    With the Ref of a `source`, that model is asked what its mask means.
     """
     if isinstance(model, str):
         model = get_graph(store, model)
@@ -33,7 +35,8 @@ def store_dataset(store, model, data, *, metric="auto", beside=None, **options):
         model = ir.from_proto(model)
     ports = model if isinstance(model, Signature) else data_signature(model)
     uri = beside and str(beside / "model.onnx")
-    return load_data(store, data, signature=ports, model=uri, options=ReadOptions(**options), metric=metric)
+    rows = load_data(store, data, signature=ports, model=uri, options=ReadOptions(**options), metric=metric)
+    return settle_padding(store, source=source, signature=ports, rows=rows, outputs=options.get("padded_outputs"))
 
 
 def open_dataset(store, model, data, **settings):

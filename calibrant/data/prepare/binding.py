@@ -6,7 +6,16 @@ from calibrant.config.metrics import AUTO, NONE, MetricSpec
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.media import MediaFolder
 from calibrant.data.formats.npy import ArrayTable
-from calibrant.data.formats.table import LABEL_NAMES, TAG_NAMES, Table, find_column, listed, quoted, require_column
+from calibrant.data.formats.table import (
+    LABEL_NAMES,
+    TAG_NAMES,
+    UNNAMED,
+    Table,
+    find_column,
+    listed,
+    quoted,
+    require_column,
+)
 from calibrant.data.prepare.audio import takes_audio
 from calibrant.data.prepare.features import find_features
 from calibrant.data.prepare.images import takes_images
@@ -38,6 +47,33 @@ class Binding:
         label = [self.label] if self.label else []
         media = self.images | self.clips
         return list(dict.fromkeys([*self.tensors.values(), *features, *media.values(), *self.text, *label]))
+
+    def describe(self, table: Table) -> str:
+        """Which of the table's columns are read as what."""
+        texts = "text" if len(self.text) < 2 else "two texts" if self.separate else "one pair of texts"
+        read = [
+            *(
+                ((column,), "tensors" if column == name else f"input {quoted(name)}")
+                for name, column in self.tensors.items()
+            ),
+            *((columns, f"the values of {quoted(name)}") for name, columns in self.features.items()),
+            (tuple(self.images.values()), "images"),
+            (tuple(self.clips.values()), "audio"),
+            (self.text, texts),
+            (tuple(filter(None, [self.label])), "labels"),
+        ]
+        kinds: dict[str, list[str]] = {}
+        for columns, kind in read:
+            kinds.setdefault(kind, []).extend(columns)
+        parts = [
+            f"{'each row' if columns == [UNNAMED] else listed(columns)} as {kind}"
+            for kind, columns in kinds.items()
+            if columns
+        ]
+        used = set(self.columns)
+        if unused := [column for column in table.columns if column not in used]:
+            parts.append(f"passed over {listed(unused)}")
+        return "; ".join(parts) + "."
 
     def column_of(self, name: str) -> str | None:
         """The one column that an input comes from."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.table import WORD_NAMES, Table, find_column
-from calibrant.data.prepare.input_roles import MASKS, TOKEN_IDS
+from calibrant.data.prepare.input_roles import TOKEN_IDS
 from calibrant.errors import InputError
 from calibrant.modelio.hub import SCHEME, HubFile
 from calibrant.modelio.load import sibling
@@ -70,8 +70,8 @@ class Companions:
 
 
 def may_hide_padding(table: Table) -> bool:
-    """Token ids without a mask: only the tokenizer knows which of them are padding."""
-    return find_column(table.columns, *TOKEN_IDS) is not None and find_column(table.columns, *MASKS) is None
+    """Token ids: only the tokenizer knows which of them are padding."""
+    return find_column(table.columns, *TOKEN_IDS) is not None
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:

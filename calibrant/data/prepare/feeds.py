@@ -1,15 +1,15 @@
-"""Samples as the feeds that are stored: checked, completed, and without the padding that they were saved with."""
+"""Samples as the feeds that are stored: checked and completed. A mask that is made here has 1 at real tokens."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from calibrant.arrays import Array
-from calibrant.data.batch import IGNORED_LABEL
 from calibrant.data.formats.numbers import as_numbers
 from calibrant.data.formats.table import CellError, quoted
 from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.data.prepare.tensors import as_feed, as_type
+from calibrant.data.prepare.text import TokenPadding
 from calibrant.data.stored import StoredArray
 from calibrant.graph.signature import DeclaredShape, fits
 
@@ -30,30 +30,25 @@ class InputCellError(CellError):
 class RowMaker:
     """The first sample settles what the model's signature leaves open. The others must agree with it."""
 
-    def __init__(self, roles: InputRoles, first: Sample, pad_id: int | None) -> None:
-        self._roles, self._pad_id = roles, pad_id
+    def __init__(self, roles: InputRoles, first: Sample, padding: TokenPadding) -> None:
+        self._roles, self._padding = roles, padding
         self._shapes = {name: port.shape for name, port in roles.inputs.items()}
         self.batched = roles.batched and not any(self._is_whole_batch(*item) for item in first.values.items())
         # A cache that the user filled makes the mask longer than the tokens.
         has_past = any(name in first.values for name in roles.caches)
-        self.mask = None if has_past else roles.mask
-        parallel = (roles.token_ids, self.mask, roles.token_types, roles.positions)
+        self._mask = None if has_past else roles.mask
+        parallel = (roles.token_ids, self._mask, roles.token_types, roles.positions)
         self._along_tokens = [name for name in parallel if name and not has_past]
         for name, shape in self._shapes.items():
             self._shapes[name] = self._loosened(name, shape)
         feeds = self._feeds(first)
-        if self.mask:
-            self._along_tokens += [name for name in feeds if self._follows_mask(name, feeds, self.mask)]
+        if self._mask:
+            self._along_tokens += [name for name in feeds if self._follows_mask(name, feeds, self._mask)]
         length = feeds[self._along_tokens[0]].shape[1] if self._along_tokens else 0
         self._label_type, label_shape = ("", ()) if first.label is None else (first.label.dtype.name, first.label.shape)
         self._token_labels = self._label_type == "float64" and label_shape == (length,) and length > 1
         self._label_rank = None if first.label is None else first.label.ndim
         self._ranks = {name: feed.ndim for name, feed in feeds.items()}
-        self._left_padded = False
-        # A waveform's padding becomes frames of the output, which its mask cannot tell from the real ones.
-        self._is_waveform = any(
-            feeds[name].ndim == 2 and feeds[name].dtype.kind == "f" for name in self._along_tokens if name != self.mask
-        )
 
     def make(self, sample: Sample) -> list[Array]:
         """The model's inputs in order, then the label if there is one."""
@@ -70,27 +65,18 @@ class RowMaker:
             )
         label = None if label is None else label[None]
         if self._along_tokens:
-            label = self._fit_length(feeds, label)
+            self._check_lengths(feeds, label)
         return [feeds[name] for name in self._roles.inputs] + ([] if label is None else [label])
 
     def fields(self) -> tuple[tuple[StoredArray, ...], StoredArray | None]:
-        """Those of the inputs and the label, given all rows that were made."""
-        # A model that was given padding on the left reads its last position, so none may be added on the right.
-        pads = self.batched and self.mask is not None and not self._left_padded and not self._is_waveform
+        """Those of the inputs and the label."""
         inputs = tuple(
-            StoredArray(
-                name=name,
-                dtype=port.dtype,
-                rank=self._ranks[name],
-                padding=self._padding(name) if pads and name in self._along_tokens else None,
-                shared=name == self._roles.cache_switch,
-            )
+            StoredArray(name=name, dtype=port.dtype, rank=self._ranks[name], shared=name == self._roles.cache_switch)
             for name, port in self._roles.inputs.items()
         )
         if self._label_rank is None:
             return inputs, None
-        padding = IGNORED_LABEL if pads and self._token_labels else None
-        return inputs, StoredArray(name="label", dtype=self._label_type, rank=self._label_rank + 1, padding=padding)
+        return inputs, StoredArray(name="label", dtype=self._label_type, rank=self._label_rank + 1)
 
     def _is_whole_batch(self, name: str, value: Any) -> bool:
         declared = self._roles.inputs[name].shape
@@ -101,7 +87,7 @@ class RowMaker:
         """The shape that one row must fit: batches are filled, and tokens padded, later."""
         if shape and self.batched and name != self._roles.cache_switch:
             shape = (1, *shape[1:])
-        if shape and name in self._along_tokens and self.mask:
+        if shape and name in self._along_tokens and self._mask:
             shape = (shape[0], None)
         return shape
 
@@ -143,10 +129,8 @@ class RowMaker:
         real = np.ones(ids.shape, bool)
         if roles.mask in feeds and feeds[roles.mask].shape == ids.shape:
             real = feeds[roles.mask] != 0
-        elif self._pad_id is not None:
-            # Only a run of pad tokens at either end is padding.
-            tokens = ids != self._pad_id
-            real = np.logical_or.accumulate(tokens, 1) & np.logical_or.accumulate(tokens[:, ::-1], 1)[:, ::-1]
+        elif self._padding.pad_id is not None:
+            real = _unpadded(ids, self._padding)
         supply(roles.mask, real)
         supply(roles.token_types, np.zeros(ids.shape))
         supply(roles.positions, np.maximum(real.cumsum(axis=1) - 1, 0))
@@ -154,8 +138,7 @@ class RowMaker:
         for name, shape in roles.caches.items():
             supply(name, np.zeros(shape))
 
-    def _fit_length(self, feeds: dict[str, Array], label: Array | None) -> Array | None:
-        """Trims the feeds to their real tokens, or pads them to a fixed length. Returns the label to match."""
+    def _check_lengths(self, feeds: dict[str, Array], label: Array | None) -> None:
         leader = self._along_tokens[0]
         length = feeds[leader].shape[1]
         for name in self._along_tokens:
@@ -165,32 +148,15 @@ class RowMaker:
             raise CellError(f"it has {label.shape[1]} labels for {length} tokens")
         if not length:
             raise self._error(leader, "it has no tokens")
-        if not self.mask:
-            return label
-        real = np.flatnonzero(feeds[self.mask].any(axis=0))
-        if not len(real):
-            raise self._error(self.mask, "it hides every token")
-        fixed = self._roles.fixed_length
-        if fixed == length:
-            return label
-        start, stop = int(real[0]), int(real[-1]) + 1
-        if fixed is not None and stop - start > fixed:
-            raise self._error(leader, f"it has {stop - start} tokens")
-        self._left_padded |= start > 0
-
-        def resized(array: Array, padding: int) -> Array:
-            if fixed is None:
-                return array[:, start:stop]
-            padded = np.full((len(array), fixed, *array.shape[2:]), padding, array.dtype)
-            padded[:, : stop - start] = array[:, start:stop]
-            return padded
-
-        for name in self._along_tokens:
-            feeds[name] = resized(feeds[name], self._padding(name))
-        return resized(label, IGNORED_LABEL) if self._token_labels and label is not None else label
-
-    def _padding(self, name: str) -> int:
-        return (self._pad_id or 0) if name == self._roles.token_ids else 0
 
     def _error(self, name: str, problem: str) -> InputCellError:
         return InputCellError(name, f"{problem}. The model takes {describe(self._roles.inputs[name])}")
+
+
+def _unpadded(ids: Array, padding: TokenPadding) -> Array:
+    """Only a run of pad tokens at either end is padding. Its inner one is real, if it also starts or ends a text."""
+    tokens, places = ids != padding.pad_id, np.arange(ids.shape[1])
+    first, last = tokens.argmax(1)[:, None], ids.shape[1] - 1 - tokens[:, ::-1].argmax(1)[:, None]
+    is_text = tokens.any(1, keepdims=True) | (padding.starts or padding.ends)
+    real: Array = is_text & (places >= first - padding.starts) & (places <= last + padding.ends)
+    return real

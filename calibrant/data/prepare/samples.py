@@ -21,7 +21,7 @@ from calibrant.data.prepare.images import ImagePreparer
 from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.data.prepare.labels import Labels
 from calibrant.data.prepare.tensors import as_feed, as_type, feed_shape
-from calibrant.data.prepare.text import TextEncoder, as_text
+from calibrant.data.prepare.text import TextEncoder, TokenPadding, as_text
 from calibrant.data.prepare.words import Tags, as_words
 from calibrant.errors import InputError
 from calibrant.progress import track
@@ -67,9 +67,9 @@ class SampleReader:
             return 0
         return 1 if isinstance(table, ArrayTable) and self._is_one_feed(table, binding) else table.count_rows()
 
-    def pad_id(self, table: Table) -> int | None:
+    def padding(self, table: Table) -> TokenPadding:
         has_tokenizer = (self.binding(table).text or may_hide_padding(table)) and self._companions.tokenizer
-        return self._encoder.pad_id if has_tokenizer else None
+        return self._encoder.padding if has_tokenizer else TokenPadding()
 
     def read(self, table: Table) -> Iterator[tuple[TableRow, list[Sample]]]:
         """One sample for each row, two for a pair of texts that are read apart, and none for a blank text."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from tokenizers import Padding, Tokenizer, Truncation
@@ -16,6 +16,16 @@ from calibrant.errors import InputError
 
 USUAL_MAX_LENGTH = 512
 USUAL_WINDOW = 128
+
+
+class TokenPadding(NamedTuple):
+    """How a tokenizer pads."""
+
+    pad_id: int | None = None
+    left: bool = False
+    starts: bool = False
+    ends: bool = False
+    """Whether the pad token is also one that starts, or ends, a text."""
 
 
 class TextEncoder:
@@ -35,16 +45,13 @@ class TextEncoder:
         self._settings = read_settings(companions.model_settings) | read_settings(companions.tokenizer_settings)
         self._max_length = self._limit()
         self._truncation = Truncation(self._max_length, direction=self._side("truncation") or "right")
-        self.padding_side = self._side("padding")
         # With a mask, rows are padded later. Without one, padding is a part of what the model reads.
         fixed = None if roles.mask else roles.fixed_length
-        self._padding = Padding(self.padding_side or "right", self.pad_id or 0, length=fixed) if fixed else None
+        self._padding = Padding(self._side("padding") or "right", self.pad_id or 0, length=fixed) if fixed else None
 
     @cached_property
     def pad_id(self) -> int | None:
-        token = self._settings.get("pad_token")
-        token = token.get("content") if isinstance(token, dict) else token
-        if isinstance(token, str) and (found := self._tokenizer.token_to_id(token)) is not None:
+        if (found := self._id_of("pad_token")) is not None:
             return found
         if self._saved.padding:
             return self._saved.padding.pad_id
@@ -53,6 +60,12 @@ class TextEncoder:
             return given
         usual = map(self._tokenizer.token_to_id, ("[PAD]", "<pad>"))
         return next((found for found in usual if found is not None), None)
+
+    @property
+    def padding(self) -> TokenPadding:
+        before, after = self._special_tokens()
+        ends = [*after, self._id_of("eos_token"), self._settings.get("eos_token_id")]
+        return TokenPadding(self.pad_id, self._side("padding") == "left", self.pad_id in before, self.pad_id in ends)
 
     @property
     def predicts_tokens(self) -> bool:
@@ -82,7 +95,7 @@ class TextEncoder:
                 break
             ends.append(end)
         values = self.encode([" ".join(words[: len(ends) - 1])])
-        if self.padding_side == "left":
+        if self._side("padding") == "left":
             before = len(values[self._roles.token_ids or ""]) - ends[-1] - after
         return values, [before + start if end > start else None for start, end in pairwise(ends)]
 
@@ -116,6 +129,11 @@ class TextEncoder:
         plain, whole = self._plain_ids("a"), self._tokenizer.encode("a", padding=None, truncation=None).ids
         at = next(at for at in range(len(whole) + 1) if whole[at : at + len(plain)] == plain)
         return whole[:at], whole[at + len(plain) :]
+
+    def _id_of(self, role: str) -> int | None:
+        token = self._settings.get(role)
+        token = token.get("content") if isinstance(token, dict) else token
+        return self._tokenizer.token_to_id(token) if isinstance(token, str) else None
 
     def _side(self, of: str) -> Literal["left", "right"] | None:
         """Of `padding` or `truncation`. As in transformers, the settings overrule tokenizer.json."""

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 from support.datasets import open_dataset, rows_of, signature
+from support.graphs import load, model_of
 
 from calibrant.config.reading import ReadOptions
 from calibrant.data.load import data_digest
@@ -128,10 +129,12 @@ def test_long_clips_are_cut_into_windows_up_to_the_limit(store, clips):
 
 
 def test_clips_of_different_lengths_are_never_padded_to_share_a_batch(store, clips):
-    model = signature({"input_values": ("float32", ("batch", "n")), "attention_mask": ("int64", ("batch", "n"))})
+    text = """g (float[batch, n] input_values, int64[batch, n] attention_mask) => (float[batch, frames, 400] y) {
+        y = Reshape (input_values, framed) }"""
+    model = load(store, model_of(text, framed=[0, -1, 400]))
     for name, seconds, hertz in (("a", 0.1, 200), ("b", 0.1, 300), ("c", 0.2, 200)):
         save(clips / f"{name}.wav", tone(seconds, hertz=hertz))
-    batches = list(open_dataset(store, model, clips, audio=PLAIN).batches(8))
+    batches = list(open_dataset(store, model, clips, source=model, audio=PLAIN).batches(8))
     assert [batch.feeds["input_values"].shape for batch in batches] == [(2, 1600), (1, 3200)]
 
 

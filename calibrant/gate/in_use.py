@@ -1,0 +1,150 @@
+"""Runs a model beside its source on forms of the gate's rows that its user may feed, and the other steps never do."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from calibrant.arrays import Array, Feeds
+from calibrant.config.gate import GateOptions
+from calibrant.data.batch import Batch
+from calibrant.data.dataset import Dataset
+from calibrant.evaluate.accumulator import Deviation
+from calibrant.evaluate.error_budget import fidelity_checks
+from calibrant.evaluate.fidelity import Comparison
+from calibrant.evaluate.outputs import OutputLayout
+from calibrant.evaluate.reference import Expected, Reference
+from calibrant.evaluate.source_model import NO_PARTS
+from calibrant.graph.parts import open_in_runtime
+from calibrant.graph.signature import signature_of
+from calibrant.records import Record, Ref
+from calibrant.results import Check
+from calibrant.store.documents import Document
+from calibrant.store.graphs import get_graph
+from calibrant.store.objects import Store
+
+ROWS, GENERATING_ROWS, ODD_BATCH = 8, 1, 3
+ALONE, GIVEN, PADDING = "one at a time", "as given", "at padded positions"
+BATCH, LENGTH = "in another batch", "at another length"
+# How many times its limit an error may be. A few rows are a rough measure, and a cut row is like none of the data.
+SLACK, WIDE_SLACK = 4, 16
+
+
+class Trial(Record):
+    form: str
+    deviations: tuple[Deviation, ...] = ()
+    failure: str | None = None
+    """The shapes that the source runs and this model does not."""
+
+
+class InUse(Document):
+    trials: tuple[Trial, ...]
+    """One for each form that the source runs."""
+
+
+def try_in_use(store: Store, *, emitted: Ref, reference: Ref, runtime: str, padded_outputs: bool = True) -> Ref:
+    """`emitted` is any stored model with the source's ports. `padded_outputs` says that those may be read."""
+    stored = Reference.get(store, reference)
+    dataset = Dataset(store, stored.rows)
+    source = dataset.source.drive(open_in_runtime(store, store.path(stored.source), "onnxruntime"))
+    candidate = dataset.source.drive(open_in_runtime(store, store.path(emitted), runtime))
+
+    def trial(form: str, batches: Sequence[Batch]) -> Trial | None:
+        comparison = None
+        for batch in batches:
+            try:
+                expected = source(batch.feeds)
+            except Exception:  # Runtimes' errors share no base class.
+                continue
+            try:
+                actual = candidate(dataset.source.follow(batch.feeds, expected))
+            except Exception:
+                shapes = ", ".join(f"{name} {list(feed.shape)}" for name, feed in batch.feeds.items())
+                return Trial(form=form, failure=shapes)
+            layouts = zip(stored.layouts, expected, strict=False)
+            comparison = comparison or Comparison([_layout_for(form, batch, *each) for each in layouts])
+            comparison.add(Expected(batch, expected, [NO_PARTS] * len(expected)), actual)
+        return Trial(form=form, deviations=comparison.deviations()) if comparison and comparison.accumulators else None
+
+    ports = signature_of(get_graph(store, stored.source)).inputs
+    free = {port.name: [not isinstance(size, int) for size in port.shape or ()] for port in ports}
+    forms = _forms(dataset, free, stored.batch_size, padded_outputs)
+    return InUse(trials=tuple(filter(None, (trial(form, batches) for form, batches in forms if batches)))).put(store)
+
+
+def in_use_check(tried: InUse, usual: Sequence[Deviation], options: GateOptions) -> Check:
+    """`usual` are the deviations on all of the gate's rows. An error that they show too is not the form's fault."""
+
+    def worst(deviations: Sequence[Deviation]) -> tuple[float, str]:
+        checks = (each for deviation in deviations for each in fidelity_checks(deviation, options))
+        return max(((share, check.message) for check, share in checks), default=(0, ""))
+
+    floor = max(1, worst(usual)[0])
+    for trial in tried.trials:
+        share, message = worst(trial.deviations)
+        if trial.failure:
+            message = f"the model fails on {trial.failure}, which FP32 runs"
+        if trial.failure or share > floor * (WIDE_SLACK if trial.form in (ALONE, LENGTH) else SLACK):
+            if trial.form == PADDING:
+                message += "; say whether they are read, with --set reading.padded_outputs=read or =unread"
+            return Check(name="in_use", passed=False, message=f"rows {trial.form}: {message}")
+        if trial.form == ALONE:
+            floor = max(floor, share)
+    forms = ", ".join(trial.form for trial in tried.trials)
+    return Check(name="in_use", passed=True, message=f"follows FP32 on a few rows {forms}")
+
+
+def _forms(
+    dataset: Dataset, free: dict[str, list[bool]], size: int, padded_outputs: bool
+) -> Iterator[tuple[str, list[Batch]]]:
+    """`free` says of each input's axes which may have any length."""
+    is_plain = dataset.source.outputs is None
+    count = ROWS if is_plain else GENERATING_ROWS
+    alone, given = dataset.spread_batches(count, 1), dataset.spread_batches(count, size, as_given=True)
+    yield ALONE, alone
+    if not is_plain:
+        yield BATCH, [_whole(alone[0], feeds) for feeds in dataset.source.probes(alone[0].feeds)[1:]]
+        return
+    yield GIVEN, given
+    yield PADDING, [replace(batch, mask=None) for batch in given if padded_outputs and batch.mask is not None]
+    # The gate's own batches hold rows of like length, and so have little padding.
+    mixed = [batch for batch in dataset.spread_batches(count, min(size, count - 1)) if len(batch) > 1]
+    typical = alone[len(alone) // 2]
+    if not mixed and any(axes[:1] == [True] for axes in free.values()):
+        feeds = {
+            name: feed.repeat(ODD_BATCH, 0) if free[name][:1] == [True] else feed
+            for name, feed in typical.feeds.items()
+        }
+        mixed = [_whole(typical, feeds)]
+    yield BATCH, mixed
+    if any(any(axes[1:]) for axes in free.values()):
+        halved = ({name: _halved(feed, free[name]) for name, feed in batch.feeds.items()} for batch in alone)
+        yield LENGTH, [_whole(batch, feeds) for batch, feeds in zip(alone, halved, strict=True) if batch.mask is None]
+
+
+def _halved(feed: Array, free: list[bool]) -> Array:
+    ends = [
+        (size + 1) // 2 if axis and is_free else size
+        for axis, (size, is_free) in enumerate(zip(feed.shape, free, strict=False))
+    ]
+    return feed[tuple(map(slice, ends))].copy()
+
+
+def _whole(batch: Batch, feeds: Feeds) -> Batch:
+    """Feeds whose outputs are compared as one row."""
+    return Batch(feeds, batch.rows[:1], batch.keys[:1], fed_rows=0)
+
+
+def _layout_for(form: str, batch: Batch, layout: OutputLayout, output: Array) -> OutputLayout:
+    changes: dict[str, object] = {"parts": ()}
+    if not batch.fed_rows:
+        changes["row_axis"] = None
+    if layout.token_axis is None and batch.mask is not None:
+        # The gate's own batches had no padding to tell it by.
+        sizes = enumerate(zip(output.shape, layout.shape, strict=False))
+        along = (
+            axis for axis, (size, usual) in sizes if usual != size == batch.mask.shape[1] and axis != layout.row_axis
+        )
+        changes["token_axis"] = next(along, None)
+    # Which things are found in a cut row is a matter of chance.
+    if form == LENGTH and (layout.data_dependent or not layout.is_float):
+        changes["kind"] = "ignore"
+    return layout.model_copy(update=changes)
