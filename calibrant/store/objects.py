@@ -17,8 +17,14 @@ from calibrant.records import Ref
 
 # An artifact's path below `objects/`: its digest and a suffix.
 REF_PATTERN = re.compile(rb"(?:weights/)?[0-9a-f]{64}\.(?:onnx|json|parquet|arrow|npy|bin|html)")
+# Only a whole string is a reference: a note or a path may name a file of the user's that is called by its hash.
+_JSON_REF = re.compile(rb'(?<!\\)"(%b)"' % REF_PATTERN.pattern)
 MARKER = ".calibrant"
 HASHING_THREADS = min(os.cpu_count() or 1, 8)
+
+
+def refs_in_json(content: bytes) -> list[Ref]:
+    return [Ref(match.decode()) for match in _JSON_REF.findall(content)]
 
 
 def claim_folder(folder: Path) -> Path:
@@ -106,7 +112,10 @@ class Store:
         """The artifacts that this one names: a graph's weights, a document's parts."""
         if not ref.endswith((".json", ".onnx")):
             return set()
-        return {Ref(match.decode()) for match in REF_PATTERN.findall(self.path(ref).read_bytes())}
+        content = self.path(ref).read_bytes()
+        if ref.endswith(".json"):
+            return set(refs_in_json(content))
+        return {Ref(match.decode()) for match in REF_PATTERN.findall(content)}
 
     def is_intact(self, ref: Ref) -> bool:
         """Whether the artifact and all its members are present and match their names."""

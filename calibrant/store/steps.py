@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from calibrant.records import Ref
 from calibrant.store.documents import Document
 from calibrant.store.locks import locked
-from calibrant.store.objects import REF_PATTERN, Store, sync
+from calibrant.store.objects import Store, refs_in_json, sync
 
 PACKAGE = Path(__file__).parent.parent
 OUTSIDE_THE_ENGINE = {"cli", "flows", "inspection", "report", "servers", "tasks", "tracking"}
@@ -46,7 +46,7 @@ class StepRecord(Document):
 
 def refs_in(value: object) -> list[Ref]:
     """The artifacts that a JSON value names, in order and once each."""
-    return list(dict.fromkeys(Ref(match.decode()) for match in REF_PATTERN.findall(json.dumps(value).encode())))
+    return list(dict.fromkeys(refs_in_json(json.dumps(value).encode())))
 
 
 @cache
