@@ -4,8 +4,9 @@ import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,13 @@ class DecimalMarks:
 
     def __init__(self, table: Table, stated: str | None, records: Callable[[], Iterable[TableRow]]) -> None:
         self._table, self._stated, self._records = table, stated, records
+        self._shown: dict[str | None, set[str]] = defaultdict(set)
+        """The marks of each column, and under None of all."""
 
     def settled(self, record: TableRow, columns: Iterable[str]) -> TableRow:
         for column in columns:
             if found := _AMBIGUOUS.fullmatch(cell := record.cells[column]):
-                marks = {self._stated} if self._stated else self._shown.get(column) or self._shown[None]
+                marks = {self._stated} if self._stated else self._marks(column)
                 if len(marks) > 1 or (not marks and found[1] == ","):
                     raise InputError(
                         f"{self._table.where(record, column)}: {quoted(cell.strip())} could be a fraction or "
@@ -45,18 +48,18 @@ class DecimalMarks:
                 record.cells[column] = _with_point(cell, "comma" if "comma" in marks else "point")
         return record
 
+    def _marks(self, column: str) -> set[str]:
+        """The file is read ahead, once at most, until the column shows a mark."""
+        while not self._shown[column] and (records := list(islice(self._ahead, SAMPLED_ROWS))):
+            for name, cell in (item for record in records for item in record.cells.items()):
+                if ("." in cell or "," in cell) and len(marks := _marks_of(cell.strip())) == 1:
+                    self._shown[name].update(marks)
+                    self._shown[None].update(marks)
+        return self._shown[column] or self._shown[None]
+
     @cached_property
-    def _shown(self) -> dict[str | None, set[str]]:
-        """The marks of each column, and under None of all. The file is read on until it shows one."""
-        shown: dict[str | None, set[str]] = defaultdict(set)
-        for count, record in enumerate(self._records()):
-            if count >= SAMPLED_ROWS and shown[None]:
-                break
-            for column, cell in record.cells.items():
-                if len(marks := _marks_of(cell.strip())) == 1:
-                    shown[column].update(marks)
-                    shown[None].update(marks)
-        return shown
+    def _ahead(self) -> Iterator[TableRow]:
+        return iter(self._records())
 
 
 def parse_number(text: str) -> int | float | None:

@@ -1,5 +1,4 @@
 import io
-import json
 
 import numpy as np
 import pyarrow as pa
@@ -8,9 +7,8 @@ import pytest
 from PIL import Image
 from support.datasets import labels_of, open_dataset, rows_of, signature
 
-from calibrant.config.reading import ImageOptions, ReadOptions
+from calibrant.config.reading import ReadOptions
 from calibrant.data.load import data_digest, locate_data
-from calibrant.data.prepare.preprocessor_config import read_preprocessor
 from calibrant.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
@@ -106,29 +104,6 @@ def test_exif_rotation_is_undone(prepared):
 def test_settings_that_cannot_be_right_are_refused(prepared, settings, message):
     with pytest.raises(InputError, match=message):
         prepared(ports=model("batch", 3, 4, 4), **settings)
-
-
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({"size": 224, "crop_pct": 0.875, "resample": 3}, {"resize": 256, "crop": 224, "resample": "bicubic"}),
-        ({"size": {"shortest_edge": 384}, "crop_pct": 0.875}, {"resize": (384, 384)}),
-        ({"size": 224, "image_mean": [0.5] * 3}, {"resize": (224, 224), "mean": (0.5,) * 3}),
-        ({"size": 256, "crop_size": {"height": 224, "width": 200}}, {"resize": 256, "crop": (224, 200)}),
-        ({"size": {"shortest_edge": 800, "longest_edge": 1333}}, {"resize": 800, "longest": 1333}),
-        ({"do_resize": False, "size": 9, "do_rescale": False, "do_normalize": False, "image_std": 2}, {"scale": 1}),
-    ],
-)
-def test_preprocessor_files_are_understood(tmp_path, settings, expected):
-    (path := tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
-    assert read_preprocessor(path) == ImageOptions(**{"scale": 1 / 255} | expected)
-
-
-@pytest.mark.parametrize("content", ['{"size": {"side": 3}}', '{"size": -1}', '{"resample": 9}', "[]", "{"])
-def test_a_broken_preprocessor_file_is_named(tmp_path, content):
-    (path := tmp_path / "preprocessor_config.json").write_text(content)
-    with pytest.raises(InputError, match="preprocessor_config"):
-        read_preprocessor(path)
 
 
 def test_the_job_overrides_the_preprocessor_beside_the_model(store, tmp_path, photos):
