@@ -7,7 +7,7 @@ from mlflow.models import Model
 from support.flow import QUICK
 from support.folders import contents, write_seq2seq
 from support.generative import prompts
-from support.serving import mlflow_runs
+from support.serving import mlflow_of, mlflow_runs
 
 import calibrant
 from calibrant.cli.views import show
@@ -50,8 +50,8 @@ def test_the_result_is_a_folder_of_quantized_files(runs):
 
 
 def test_it_is_one_run_and_one_version_that_is_compared_with_the_champion(runs):
-    _, home, (_, result) = runs
-    assert len(mlflow_runs(home)) == 2
+    _, home, (first, result) = runs
+    assert [run.info.run_id for run in mlflow_runs(home)][:2] == [first.mlflow_run_id, result.mlflow_run_id]
     assert (result.registration.version, result.registration.promoted) == (2, True)
     assert "on the same rows" in result.registration.message
     fetched = resolve("models:/seq2seq@champion", home)
@@ -73,3 +73,16 @@ def test_export_inspect_and_diff(runs, tmp_path, capsys):
     assert (kind, [model.path.name for model in facts.models]) == ("folder", [ENCODER, MERGED])
     show(facts)
     assert "encoder_model_quantized.onnx" in capsys.readouterr().out
+
+
+def test_a_registered_folder_is_a_source(runs, join_prefect):
+    folder, home, (_, result) = runs
+    client = mlflow_of(home)
+    logged = client.create_run(client.get_run(result.mlflow_run_id).info.experiment_id).info
+    client.log_artifacts(logged.run_id, str(folder / "source"), "fp32")
+    client.create_registered_model("fp32")
+    client.create_model_version("fp32", f"{logged.artifact_uri}/fp32", logged.run_id)
+    with join_prefect():
+        again = calibrant.quantize("models:/fp32/1", folder / "data.npz", home=home, settings=SETTINGS)
+    assert all(step.reused for step in again.steps)
+    assert again.registration.version == 2
