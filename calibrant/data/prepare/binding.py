@@ -84,8 +84,8 @@ def bind(table: Table, roles: InputRoles, options: ReadOptions, metric: MetricSp
     binding = Binding(label=_find_label(table, options, metric))
     wanted = [name for name in roles.inputs if name not in options.constants]
     _bind_by_name(binding, table, roles, wanted, options)
-    if roles.token_ids in wanted and (words := find_words(table, options)):
-        _bind_words(binding, table, words, roles, options, metric)
+    if roles.token_ids in wanted:
+        _bind_words(binding, table, roles, options, metric)
 
     def free() -> list[str]:
         taken = set(binding.columns)
@@ -142,22 +142,18 @@ def _bind_by_name(binding: Binding, table: Table, roles: InputRoles, wanted: lis
         (binding.images if is_image else binding.clips if column in table.clips else binding.tensors)[name] = column
 
 
-def _bind_words(
-    binding: Binding, table: Table, words: str, roles: InputRoles, options: ReadOptions, metric: MetricSpec
-) -> None:
-    """Token ids that the data has beside the words come first."""
-    if binding.tensors.get(roles.token_ids or "", words) != words:
-        return
-    binding.tensors.pop(roles.token_ids or "", None)
-    binding.text, binding.in_words = (words,), True
+def _bind_words(binding: Binding, table: Table, roles: InputRoles, options: ReadOptions, metric: MetricSpec) -> None:
     tags = binding.label if options.label else find_column(table.columns, *TAG_NAMES) or binding.label
     is_tagger = any(len(port.shape or ()) == 3 for port in roles.outputs) and not roles.class_count
-    if (
-        tags
-        and options.label is not False
-        and (is_tagger if metric is AUTO else metric.labels in ("tags", "token classes"))
-    ):
-        binding.label, binding.tagged = tags, True
+    # Unasked, a column that is named in reading.text stays a text, whatever its labels are called.
+    wants_tags = is_tagger and not options.text if metric is AUTO else metric.labels in ("tags", "token classes")
+    tagged = bool(tags) and wants_tags and options.label is not False
+    words, ids = find_words(table, options, tagged=tagged), roles.token_ids or ""
+    # Token ids that the data has beside the words come first.
+    if words and binding.tensors.get(ids, words) == words:
+        binding.tensors.pop(ids, None)
+        binding.text, binding.in_words, binding.tagged = (words,), True, tagged
+        binding.label = tags if tagged else binding.label
 
 
 def _bind_by_position(

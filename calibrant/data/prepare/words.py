@@ -8,7 +8,16 @@ from calibrant.config.metrics import AUTO, MetricSpec
 from calibrant.config.reading import ReadOptions
 from calibrant.data.batch import IGNORED_LABEL
 from calibrant.data.formats.conll import split_tag
-from calibrant.data.formats.table import TAG_NAMES, WORD_NAMES, CellError, Table, find_column, is_blank, listed, quoted
+from calibrant.data.formats.table import (
+    USUAL_TEXT_NAMES,
+    WORD_NAMES,
+    CellError,
+    Table,
+    find_column,
+    is_blank,
+    listed,
+    quoted,
+)
 from calibrant.data.prepare.companions import Companions
 from calibrant.data.prepare.symbols import tag_names
 
@@ -16,8 +25,10 @@ _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _NUMBERS = re.compile(r"\[[-\d\s,]*\]")
 
 
-def find_words(table: Table, options: ReadOptions) -> str | None:
+def find_words(table: Table, options: ReadOptions, *, tagged: bool) -> str | None:
     """The column with a sentence's words in each row. `tokens` may as well hold token ids."""
+    if not tagged and not options.text and find_column(table.columns, *USUAL_TEXT_NAMES):
+        return None
     column = find_column(table.columns, *(options.text or WORD_NAMES)) if len(options.text or ()) < 2 else None
     first = column and next(table.read([column]), None)
     if not column or not first:
@@ -25,8 +36,7 @@ def find_words(table: Table, options: ReadOptions) -> str | None:
     cell = first.cells[column]
     if isinstance(cell, list | tuple):
         return column if cell and isinstance(cell[0], str) else None
-    has_tags = find_column(table.columns, *TAG_NAMES) or not options.text
-    return column if column in table.texts and has_tags else None
+    return column if column in table.texts and (tagged or _is_quoted_list(str(cell))) else None
 
 
 def as_words(cell: Any) -> list[str]:
@@ -35,7 +45,7 @@ def as_words(cell: Any) -> list[str]:
         text = cell.strip()
         if _NUMBERS.fullmatch(text):
             return re.findall(r"-?\d+", text)
-        if not (text.startswith(("['", '["')) and text.endswith("]")):
+        if not _is_quoted_list(text):
             return text.split()
         try:
             return [ast.literal_eval(part) for part in _STRING.findall(text)]
@@ -46,6 +56,10 @@ def as_words(cell: Any) -> list[str]:
     if any(part is None for part in cell):
         raise CellError("its list has an empty place")
     return list(map(str, cell))
+
+
+def _is_quoted_list(text: str) -> bool:
+    return text.startswith(("['", '["')) and text.endswith("]")
 
 
 class Tags:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.datasets import open_dataset, signature, write_tokenizer
+from support.datasets import open_dataset, rows_of, signature, write_tokenizer
 from support.gate import Trial
 
 from calibrant.errors import InputError
@@ -92,3 +92,10 @@ def test_numbered_tags_are_used_only_where_something_names_them(store, beside, l
 def test_tags_that_do_not_fit_are_refused(labels, tags, message):
     with pytest.raises(InputError, match=f"row 0, column 'ner_tags': .*{message}"):
         labels(pa.table({"tokens": [WORDS], "ner_tags": [tags]}))
+
+
+def test_a_text_comes_before_words_whose_tags_nobody_reads(store, beside):
+    table = pa.table({"text": ["in Rome"], "words": [WORDS], "tags": [TAGS]})
+    assert rows_of(open_dataset(store, PORTS, table, beside=beside, metric="none")) == {0: [2, 7, 8, 3]}
+    untagged = open_dataset(store, PORTS, table.drop_columns("text"), beside=beside, metric="none")
+    assert rows_of(untagged) == {0: [2, 4, 5, 6, 7, 8, 3]}
