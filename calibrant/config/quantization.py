@@ -54,5 +54,7 @@ class SearchOptions(Section):
     """The share of the fastest plan's time that may be spent on accuracy."""
     float_share: float = Field(0.04, ge=0, le=0.5)
     """The share of weights that may stay in float for accuracy, beyond what the gate demands."""
+    error_price: float = Field(5.0, gt=0, le=1e6)
+    """For a generative model: each 1% of the gate's limit on KL must save this many percent of the time."""
     margin: float = Field(0.7, gt=0, le=1)
     """A plan is accepted when its error is at most this share of what the gate allows."""

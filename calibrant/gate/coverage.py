@@ -83,6 +83,6 @@ def measure_file_coverage(store: Store, *, source: Ref, emitted: Ref, target: Ta
 
 
 def _integer_layers(store: Store, emitted: Ref, target: Target) -> set[str]:
-    layer_of = tagged_names(get_graph(store, emitted))
+    layers_of = tagged_names(get_graph(store, emitted))
     kernels = load_runtime(target.runtime).integer_kernels(store, emitted)
-    return {layer_of[name] for kernel in kernels for name in kernel.names if name in layer_of}
+    return {layer for kernel in kernels for name in kernel.names for layer in layers_of.get(name, ())}

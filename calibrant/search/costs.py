@@ -1,8 +1,11 @@
-"""The `costs` step: what each layer takes in float and in integers, from profiles of two whole models."""
+"""The `costs` step: what each layer takes at each precision, from profiles of whole models."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from functools import cache, partial
+
+from pydantic import Field
 
 from calibrant.data.dataset import Dataset
 from calibrant.graph.parts import open_in_runtime
@@ -11,13 +14,13 @@ from calibrant.quant.emit.step import quantized_graph
 from calibrant.quant.plan.region import Region, integer_region
 from calibrant.quant.spec.encoding import Encoding
 from calibrant.quant.spec.fit import Fitted
-from calibrant.quant.spec.plan import Plan
-from calibrant.quant.spec.precision import STATIC, WEIGHTS, Precisions
+from calibrant.quant.spec.plan import Layer, Plan
+from calibrant.quant.spec.precision import BLOCKS8, DYNAMIC, FLOAT, STATIC, WEIGHTS, Precisions
 from calibrant.records import Ref
 from calibrant.runtime.contention import machine_is_busy
 from calibrant.runtime.protocol import Session
 from calibrant.search.ladder import top_precisions
-from calibrant.search.profiling import profile_layers
+from calibrant.search.profiling import Times, profile_layers
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
 from calibrant.targets.table import Target
@@ -34,16 +37,20 @@ class Costs(Document):
     timed: bool
     floats: dict[str, float]
     integers: dict[str, float]
+    blocks: dict[str, float] = Field(default_factory=dict)
     conversions: dict[int, float]
     """To take a variable to 8 bits, or back."""
     dynamic: dict[int, float]
     """To take it to 8 bits with a scale for each token, and to apply those to its readers' results."""
     rest: float
+    token: "Costs | None" = None
+    """For a generative model, those of one token. The others are then those of a prompt."""
     busy: bool = False
     """Whether they were profiled on a busy machine."""
 
     def total(self, precisions: Precisions, region: Region, dynamic: set[int]) -> float:
-        layers = sum((self.integers if precisions[name].is_integer else self.floats)[name] for name in self.floats)
+        tables = {STATIC: self.integers, DYNAMIC: self.integers, BLOCKS8: self.blocks or self.integers}
+        layers = sum(tables.get(precisions[name], self.floats)[name] for name in self.floats)
         converted = (*region.entries, *region.exits)
         converting = sum(self.conversions.get(index, 0) for index in converted)
         return self.rest + layers + converting + sum(self.dynamic.get(index, 0) for index in dynamic)
@@ -77,43 +84,78 @@ def measure_costs(
     if not target.style.names_kernels or not kernels:
         return counted_costs(planned, seen).put(store)
     workloads = Dataset(store, rows).workloads(lazily(store, graph), batch_size)
-    feeds = [each for workload in workloads for each in workload.runs]
-    slow, fast = (
-        profile_layers(store, quantized_graph(store, graph, planned, fitted, precisions, target), feeds, threads)
-        for precisions in (top_precisions(planned, fitted, WEIGHTS), static)
-    )
-    # Layers that do the same work get the best time among them, which takes out most of the noise.
-    twins = defaultdict(list)
-    for layer in kernels:
-        twins[layer.shape, layer.window, seen.multiplies[layer.name]].append(layer.name)
-    floats, integers = (
-        {name: min(times.layers.get(twin, 0) for twin in names) for names in twins.values() for name in names}
-        for times in (slow, fast)
-    )
-    ranges = get_ranges(store, seen.ranges)
+    # A large model loads much sooner with its own weights.
+    plans = [dict.fromkeys(static, FLOAT) if workloads[1:] else top_precisions(planned, fitted, WEIGHTS), static]
+    plans += [top_precisions(planned, fitted, BLOCKS8)] * bool(fitted.blocks)
+    profiles = [
+        profile_layers(store, quantized_graph(store, graph, planned, fitted, precisions, target), workloads, threads)
+        for precisions in plans
+    ]
     sizes = [
-        float(each.count.sum()) * variable.channels for each, variable in zip(ranges, planned.variables, strict=True)
+        float(each.count.sum()) * variable.channels
+        for each, variable in zip(get_ranges(store, seen.ranges), planned.variables, strict=True)
     ]
     region = integer_region(planned, static, fitted.encodings, chains=target.integer_chains)
-    per_element = fast.quantizing / sum(sizes[index] for index in region.entries)
-    conversions, dynamic = (
-        {index: per_element * sizes[index] * _passes(planned, index, encoding) for index, encoding in each.items()}
-        for each in (fitted.encodings, fitted.dynamic)
-    )
-    rest = slow.total - sum(slow.layers.get(layer.name, 0) for layer in kernels)
-    # What integers add or save outside the layers, as in QLinearAdd, is shared among them.
-    converting = sum(conversions[index] for index in (*region.entries, *region.exits))
-    extra = fast.total - sum(fast.layers.get(layer.name, 0) for layer in kernels) - rest - converting
-    spread = max(1 + extra / (sum(integers.values()) or 1), 0.5)
-    return Costs(
-        timed=True,
-        floats={name: _coarse(seconds) for name, seconds in floats.items()},
-        integers={name: _coarse(seconds * spread) for name, seconds in integers.items()},
-        conversions={index: _coarse(seconds) for index, seconds in conversions.items()},
-        dynamic={index: _coarse(seconds) for index, seconds in dynamic.items()},
-        rest=_coarse(max(rest, 1e-6)),
-        busy=machine_is_busy(),
-    ).put(store)
+    table = _Table(planned, fitted, seen, kernels, region, sizes)
+    first, *token = (table.costs(*times) for times in zip(*profiles, strict=True))
+    return first.model_copy(update={"token": next(iter(token), None), "busy": machine_is_busy()}).put(store)
+
+
+@dataclass(frozen=True)
+class _Table:
+    plan: Plan
+    fitted: Fitted
+    seen: Statistics
+    kernels: list[Layer]
+    region: Region
+    sizes: list[float]
+    """The elements of each variable."""
+
+    def costs(self, slow: Times, fast: Times, block_wise: Times | None = None) -> Costs:
+        """Of one workload, from its profiles in float, in integers and in blocks."""
+        idle = {layer.name for layer in self.kernels if not fast.layers.get(layer.name)}
+        unused = {index for layer in self.kernels if layer.name in idle for index in (layer.reads, layer.writes)}
+        sizes = [size * (index not in unused) for index, size in enumerate(self.sizes)]
+        per_element = fast.quantizing / (sum(sizes[index] for index in self.region.entries) or 1)
+        conversions, dynamic = (
+            {
+                index: per_element * sizes[index] * _passes(self.plan, index, encoding)
+                for index, encoding in each.items()
+            }
+            for each in (self.fitted.encodings, self.fitted.dynamic)
+        )
+        rest = self._outside_layers(slow)
+        converting = sum(conversions[index] for index in (*self.region.entries, *self.region.exits))
+        blocks = {}
+        if block_wise:
+            dense = [layer for layer in self.kernels if (layer.weight, BLOCKS8) in self.fitted.weights]
+            extra = max(self._outside_layers(block_wise) - rest, 0) if dense == self.kernels else 0
+            blocks = self._by_layer(block_wise, dense, idle, extra, stacked=True)
+        return Costs(
+            timed=True,
+            floats=self._by_layer(slow, self.kernels, idle, 0),
+            integers=self._by_layer(fast, self.kernels, idle, self._outside_layers(fast) - rest - converting),
+            blocks=blocks,
+            conversions={index: _coarse(seconds) for index, seconds in conversions.items()},
+            dynamic={index: _coarse(seconds) for index, seconds in dynamic.items()},
+            rest=_coarse(max(rest, 1e-6)),
+        )
+
+    def _outside_layers(self, times: Times) -> float:
+        return times.total - sum(times.layers.get(layer.name, 0) for layer in self.kernels)
+
+    def _by_layer(
+        self, times: Times, layers: list[Layer], idle: set[str], extra: float, *, stacked: bool = False
+    ) -> dict[str, float]:
+        """`extra` is what their precision adds or saves outside them, as in QLinearAdd. They share it."""
+        # Layers that do the same work get the best time among them, which takes out most of the noise.
+        twins, siblings = defaultdict(list), Counter(layer.reads for layer in layers if stacked)
+        for layer in layers:
+            work = layer.shape, layer.window, self.seen.multiplies[layer.name], siblings[layer.reads]
+            twins[work, layer.name in idle].append(layer.name)
+        best = {name: min(times.layers.get(twin, 0) for twin in names) for names in twins.values() for name in names}
+        spread = max(1 + extra / (sum(best.values()) or 1), 0.5)
+        return {name: _coarse(seconds * spread) for name, seconds in best.items()}
 
 
 def lazily(store: Store, graph: Ref) -> Session:

@@ -3,14 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from calibrant.quant.emit.weights import variant_for
 from calibrant.quant.plan.region import integer_region
 from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.plan import Plan
-from calibrant.quant.spec.precision import DYNAMIC, FLOAT, WEIGHTS, Precision, Precisions
+from calibrant.quant.spec.precision import BLOCKS8, DYNAMIC, FLOAT, STATIC, WEIGHTS, Precision, Precisions
 from calibrant.search.costs import Costs
+from calibrant.search.ladder import dense_units, top_precisions
 from calibrant.search.sensitivity import Sensitivity
 from calibrant.targets.table import Target
 
@@ -20,6 +21,8 @@ RANKING_BUDGET = 1_000_000
 # Plans whose times are this close are equally fast, and not worth a trial each.
 TIE = 0.004
 HUGE_MOVE = 0.25
+# A generative model's time is that of a prompt and this many tokens.
+TOKENS_IN_AN_ANSWER = 32
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Point:
     precisions: Precisions
     noise: float
     time: float
+    prompt_time: float
+    """The part of the time before a generative model's first token."""
 
 
 class Predictor:
@@ -36,7 +41,9 @@ class Predictor:
         self._plan, self._fitted, self._target = plan, fitted, target
         self._sensitivity, self._costs = sensitivity, costs
         self._users, self._least_int8 = plan.users(), least_int8
+        self._between = [DYNAMIC] * bool(sensitivity.dynamic) + [BLOCKS8] * bool(costs.blocks)
         self.convs = [layer.name for layer in plan.layers if layer.writes is not None]
+        self._weight_noises: dict[tuple[str, ...], float] = {}
         self._sizes = {name: math.prod(users[0].shape) for name, users in self._users.items()}
         self._all_weights = sum(self._sizes.values()) + plan.other_weights
 
@@ -46,8 +53,21 @@ class Predictor:
         felt = self._sensitivity
         noise = sum(felt.static[index] for index in region.rounded)
         noise += sum(felt.dynamic[index] for index in dynamic)
+        blocks = {layer.source for layer in self._plan.layers if precisions[layer.name] == BLOCKS8}
+        noise += sum(felt.blocks.get(index, 0) for index in blocks)
         noise += sum(self._weight_noise(name, precisions) for name in self._users)
-        return Point(precisions, noise, self._costs.total(precisions, region, dynamic))
+        first, token = (
+            costs.total(precisions, region, dynamic) if costs else 0 for costs in (self._costs, self._costs.token)
+        )
+        return Point(precisions, noise, first + TOKENS_IN_AN_ANSWER * token, first)
+
+    def alternatives(self, top: Precisions) -> list[list[Precisions]]:
+        """For each Conv and each unit of dense layers, the precisions that it can take."""
+        tops = [top, *(top_precisions(self._plan, self._fitted, each) for each in (*self._between, WEIGHTS))]
+        units = [*dense_units(self._plan), *([name] for name in self.convs)]
+        return [
+            [{name: each[name] for name in unit} for each in tops] for unit in units if STATIC in map(top.get, unit)
+        ]
 
     def of_layers(self, top: Precisions) -> dict[str, float]:
         """Each layer's own noise at its top precision: that of its weight, and of its input and output in integers."""
@@ -55,8 +75,9 @@ class Predictor:
         for weight, users in self._users.items():
             for layer in users:
                 ends = (layer.reads, layer.writes) if top[layer.name].is_integer else ()
+                felt = self._sensitivity.blocks if top[layer.name].in_blocks else self._sensitivity.static
                 noises[layer.name] = self._weight_noise(weight, top) + sum(
-                    self._sensitivity.static.get(index, 0) for index in ends if index is not None
+                    felt.get(index, 0) for index in ends if index is not None
                 )
         return noises
 
@@ -70,13 +91,14 @@ class Predictor:
 
     def _path(self, point: Point, moves: list[Precisions], lower: Precision) -> Iterator[Point]:
         """Makes the moves that save most noise for their time first."""
+        top = point.precisions
         at_once = math.ceil(len(moves) / min(MOST_RANKINGS, math.ceil(RANKING_BUDGET / (len(moves) ** 2 + 1))))
         while moves:
             moves = sorted(moves, key=lambda move: -_worth(point, self.point(point.precisions | move)))
             for move in moves[:at_once]:
                 after = self.point(point.precisions | move)
-                still_open = all(point.precisions[name].is_integer for name in move)
-                helps = lower in move.values() or after.noise < point.noise
+                still_open = all(point.precisions[name].is_integer for name in move if top[name].is_integer)
+                helps = {*move.values()} == {lower} or after.noise < point.noise
                 if still_open and helps and (lower.is_quantized or self._room(after) >= 0):
                     point = after
                     yield point
@@ -97,7 +119,7 @@ class Predictor:
             if size <= room and (spare is None or noises[name] / size > point.noise / self._all_weights):
                 room -= size
                 floats: Precisions = {layer.name: FLOAT for layer in self._users[name]}
-                point = Point(point.precisions | floats, point.noise - noises[name], point.time)
+                point = replace(point, precisions=point.precisions | floats, noise=point.noise - noises[name])
                 yield point
 
     def _room(self, point: Point) -> float:
@@ -106,28 +128,23 @@ class Predictor:
 
     def _weight_noise(self, name: str, precisions: Precisions) -> float:
         users = self._users[name]
-        if all(not precisions[layer.name].is_quantized for layer in users):
-            return 0
-        return self._sensitivity.weights[name][variant_for(self._fitted, users, precisions)]
+        key = name, *(precisions[layer.name] for layer in users)
+        if key not in self._weight_noises:
+            is_rounded = any(precisions[layer.name].is_quantized for layer in users)
+            variant = variant_for(self._fitted, users, precisions)
+            self._weight_noises[key] = self._sensitivity.weights[name][variant] * is_rounded
+        return self._weight_noises[key]
 
     def _moves(self, top: Precisions, lower: Precision) -> list[Precisions]:
         """Dense layers that read one variable move together: its error stays until the last of them has left."""
         units = defaultdict(list)
         for layer in self._plan.layers:
-            if top[layer.name].is_integer:
+            if top[layer.name] == STATIC or (top[layer.name].is_integer and lower == FLOAT):
                 units[layer.name if layer.kind == "conv" else layer.reads].append(layer.name)
         moves: list[Precisions] = [dict.fromkeys(names, lower) for names in units.values()]
         if lower == WEIGHTS:
-            # A shared weight is stored for one precision alone.
-            shared = {
-                layer.reads
-                for users in self._users.values()
-                for layer in users
-                if sum(each.reads is not None for each in users) > 1
-            }
-            moves += [
-                dict.fromkeys(units[index], DYNAMIC) for index in self._sensitivity.dynamic if index not in shared
-            ]
+            between = (each for unit in self.alternatives(top) for each in unit[1:])
+            moves += [move for move in between if any(precision.is_integer for precision in move.values())]
         return moves
 
 

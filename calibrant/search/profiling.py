@@ -6,17 +6,17 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import onnx_ir as ir
 
-from calibrant.arrays import Feeds
+from calibrant.arrays import Array, Feeds
+from calibrant.data.feed_source import Workload
 from calibrant.graph.parts import is_joined, open_parts
 from calibrant.graph.scopes import is_op, sole_reader, walk
-from calibrant.quant.spec.tags import LAYER
+from calibrant.quant.spec.tags import layers_of
 from calibrant.runtime.ort import open_graph, session_options
 from calibrant.runtime.protocol import Session
 from calibrant.store.objects import Store
@@ -35,46 +35,61 @@ class Times:
     quantizing: float
 
 
-def profile_layers(store: Store, model: ir.Model, feeds: Sequence[Feeds], threads: int) -> Times:
-    """Changes the model's names."""
-    layers = _label(model)
+def profile_layers(store: Store, model: ir.Model, workloads: Sequence[Workload], threads: int) -> list[Times]:
+    """Of each workload. Changes the model's names."""
+    labels, current = _label(model), 0
     with TemporaryDirectory(dir=store.scratch) as folder:
-        sessions: list[Any] = []
+        sessions: list[tuple[Any, list[int]]] = []
 
         def open_one(part: ir.Model) -> Session:
             options = session_options(threads)
             options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, f"profile{len(sessions)}"))
-            sessions.append(open_graph(store, part, options))
-            return partial(sessions[-1].run, None)
+            session, served = open_graph(store, part, options), list[int]()
+            sessions.append((session, served))
 
-        run, runs = open_parts(model, open_one), 0
-        deadline = time.perf_counter() + SECONDS
-        while runs < FEWEST_RUNS or (runs < MOST_RUNS and time.perf_counter() < deadline):
-            for each in feeds:
-                run(each)
-            runs += 1
-        profiles = (json.loads(Path(session.end_profiling()).read_bytes(), strict=False) for session in sessions)
-        events = [event for profile in profiles for event in profile]
+            def run(feeds: Feeds) -> list[Array]:
+                served.append(current)
+                return list(session.run(None, feeds))
+
+            return run
+
+        run, runs = open_parts(model, open_one), [0] * len(workloads)
+        for current, workload in enumerate(workloads):
+            deadline = time.perf_counter() + SECONDS
+            while runs[current] < FEWEST_RUNS or (runs[current] < MOST_RUNS and time.perf_counter() < deadline):
+                for feeds in workload.runs:
+                    run(feeds)
+                runs[current] += 1
+        events: list[list[Any]] = [[] for _ in workloads]
+        for session, served in sessions:
+            for event in json.loads(Path(session.end_profiling()).read_bytes(), strict=False):
+                if event["name"] == "model_run":
+                    served.pop(0)
+                elif event["cat"] == "Node" and event["args"].get("op_name") not in ("If", "Loop", "Scan", None):
+                    events[served[0]].append(event)
+    return [_times(each, count, labels) for each, count in zip(events, runs, strict=True)]
+
+
+def _times(events: list[Any], runs: int, labels: list[tuple[str, ...]]) -> Times:
     # A node in a loop has many events in a run: its best time stands for each.
     best: dict[tuple[str, str], float] = {}
     visits = Counter[tuple[str, str]]()
     for event in events:
-        if event["cat"] == "Node" and event["args"].get("op_name") not in ("If", "Loop", "Scan", None):
-            node = event["name"], event["args"]["op_name"]
-            best[node] = min(best.get(node, event["dur"]), event["dur"])
-            visits[node] += 1
+        node = event["name"], event["args"]["op_name"]
+        best[node] = min(best.get(node, event["dur"]), event["dur"])
+        visits[node] += 1
     seconds = {node: best[node] * count / runs / 1e6 for node, count in visits.items()}
-    by_layer = dict.fromkeys(layers, 0.0)
+    by_layer = {layer: 0.0 for layers in labels for layer in layers}
     for (name, _), spent in seconds.items():
-        if found := LABEL.search(name):
-            by_layer[layers[int(found[1])]] += spent
+        for layer in (layers := labels[int(found[1])] if (found := LABEL.search(name)) else ()):
+            by_layer[layer] += spent / len(layers)
     quantizing = sum(spent for (_, op), spent in seconds.items() if op == "QuantizeLinear")
     return Times(sum(seconds.values()), by_layer, quantizing)
 
 
-def _label(model: ir.Model) -> list[str]:
-    """Puts each layer's number into the names that fused kernels are named after. The profiler escapes no others."""
-    numbers: dict[str, int] = {}
+def _label(model: ir.Model) -> list[tuple[str, ...]]:
+    """Numbers each node's layers in the names that fused kernels are named after. The profiler escapes no others."""
+    numbers: dict[tuple[str, ...], int] = {}
     nodes = list(walk(model.graph))
     # Parts are told apart by the names of their outputs.
     kept = set(model.graph.outputs if is_joined(model) else ())
@@ -84,8 +99,8 @@ def _label(model: ir.Model) -> list[str]:
             if output not in kept:
                 output.name = output.name and f"output {slot} of {node.name}"
     for node in nodes:
-        if LAYER in node.metadata_props:
-            label = f"<layer {numbers.setdefault(node.metadata_props[LAYER], len(numbers))}>"
+        if layers := tuple(layers_of(node)):
+            label = f"<layer {numbers.setdefault(layers, len(numbers))}>"
             node.name = f"{label}{node.name}"
             reader = sole_reader(node.outputs[0])
             for each in (node, *([reader] if reader and is_op(reader, *FUSED_ACTIVATIONS) else [])):

@@ -1,18 +1,24 @@
 """The `sensitivity` step: the noise that each variable and each weight adds to the model's outputs."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
+from statistics import fmean
 
+import numpy as np
+from pydantic import Field
 from threadpoolctl import threadpool_limits
 
-from calibrant.config.gate import GateOptions, MetricOptions
+from calibrant.config.gate import GateOptions, MetricOptions, OutputOptions
+from calibrant.data.dataset import Dataset
 from calibrant.evaluate.fidelity import measure_fidelity
 from calibrant.evaluate.reference import Reference, reference_outputs
+from calibrant.graph.partition import partition
 from calibrant.progress import track
 from calibrant.quant.calibrate.statistics import Statistics
 from calibrant.quant.spec.fit import Fitted, Rounded
 from calibrant.quant.spec.plan import Layer, Plan
-from calibrant.quant.spec.precision import DYNAMIC, STATIC, Precision
+from calibrant.quant.spec.precision import BLOCKS8, DYNAMIC, STATIC, Precision
 from calibrant.records import Ref
 from calibrant.runtime.workers import in_parallel
 from calibrant.search.switched_graph import SwitchedGraph
@@ -21,15 +27,23 @@ from calibrant.store.objects import Store
 
 # Multiplications for the whole step, which settle how many rows each measurement gets.
 BUDGET = 6e11
+# With 4 bits, the error depends far more on which layers have them.
+BUDGET_FOR_FOUR_BITS = 4 * BUDGET
 FEWEST_ROWS, MOST_ROWS = 2, 16
+# Like layers are measured together where each alone could have less than this share of a row.
+GROUPED_BELOW, ROWS_FOR_A_GROUP = 0.5, 3
 
 
 class Sensitivity(Document):
-    """Each figure is noise over the outputs' signal power, with nothing else rounded. They add up."""
+    """Each figure is noise over the outputs' signal power, with nothing else rounded. They add up.
+
+    For a generative model it is the KL divergence.
+    """
 
     rows: int
     static: dict[int, float]
     dynamic: dict[int, float]
+    blocks: dict[int, float] = Field(default_factory=dict)
     """By variable."""
     weights: dict[str, dict[Precision, float]]
 
@@ -38,40 +52,53 @@ class Sensitivity(Document):
 class _Source:
     """What is measured in one go. A variable that only layers read goes with their weights."""
 
-    variable: int | None
+    variables: list[int]
     weights: list[list[Layer]]
 
 
 def measure_sensitivity(
-    store: Store, *, graph: Ref, plan: Ref, statistics: Ref, fit: Ref, reference: Ref, gate: GateOptions
+    store: Store, *, graph: Ref, plan: Ref, statistics: Ref, fit: Ref, reference: Ref, outputs: OutputOptions
 ) -> Ref:
     planned, fitted, seen = Plan.get(store, plan), Fitted.get(store, fit), Statistics.get(store, statistics)
+    generates = bool(Dataset(store, Reference.get(store, reference).rows).source.outputs)
+    budget = BUDGET_FOR_FOUR_BITS if any(variant.bits == 4 for _, variant in fitted.weights) else BUDGET
+    # A language model's first token outgrows static ranges, so their noise says little of any other precision's.
+    twice = generates and bool(fitted.encodings and fitted.blocks)
+    row_runs = budget * seen.rows / (sum(seen.multiplies.values()) + 1) / (1 + twice)
     sources = _sources(planned, fitted)
-    affordable = BUDGET * seen.rows / (sum(seen.multiplies.values()) * len(sources) + 1)
-    rows = round(min(max(affordable, FEWEST_ROWS), MOST_ROWS))
-    reference = _for_few_rows(store, reference, rows, gate)
-    switched = SwitchedGraph(store, graph, planned, fitted)
+    if generates or row_runs < GROUPED_BELOW * len(sources):
+        sources = _grouped(planned, sources, seen, row_runs / ROWS_FOR_A_GROUP)
+    rows = round(min(max(row_runs / len(sources), FEWEST_ROWS), FEWEST_ROWS * 2 if twice else MOST_ROWS))
+    reference = _for_few_rows(store, reference, rows, outputs)
+    switched, predicted = SwitchedGraph(store, graph, planned, fitted), _Predicted(planned, fitted)
 
-    def measure(source: _Source) -> tuple[list[Rounded], float]:
-        tried = [_first_variant(fitted, users[0].weight) for users in source.weights]
-        run = switched.rounding([] if source.variable is None else [source.variable], tried)
-        return tried, measure_fidelity(store, reference, run, gate, limit=rows).noise
+    def ratio(variables: list[int], tried: list[Rounded]) -> float:
+        """Of the noise that is measured to that which the fit predicts. The fit's figures tell the causes apart."""
+        fidelity = measure_fidelity(store, reference, switched.rounding(variables, tried), GateOptions(), limit=rows)
+        expected = sum(predicted.of_input(index, STATIC) for index in variables) + sum(map(predicted.of_weight, tried))
+        return (fmean(each.kl for each in fidelity.deviations) if generates else fidelity.noise) / expected
 
-    static, dynamic, weights = {}, {}, {}
+    def measure(source: _Source) -> tuple[float, float]:
+        variants = [predicted.variants(users[0].weight) for users in source.weights]
+        first = ratio(source.variables, [each[0] for each in variants])
+        has_blocks = any(index in fitted.blocks for index in source.variables)
+        return first, ratio([], [each[-1] for each in variants]) if twice and has_blocks and variants else first
+
+    static, dynamic, blocks, weights = {}, {}, {}, {}
     with threadpool_limits(1):
         results = list(track(in_parallel(measure, sources), "Measuring sensitivity", len(sources)))
-    for source, (tried, measured) in zip(sources, results, strict=True):
-        # The fit's own estimates tell the causes apart.
-        predicted = [_predicted(fitted, users) for users in source.weights]
-        of_input = _predicted_input(fitted, source, STATIC)
-        ratio = measured / (of_input + sum(each[used.variant] for each, used in zip(predicted, tried, strict=True)))
-        for used, each in zip(tried, predicted, strict=True):
-            weights[used.weight] = {variant: ratio * share for variant, share in each.items()}
-        if source.variable is not None:
-            static[source.variable] = ratio * of_input
-        if source.variable in fitted.dynamic:
-            dynamic[source.variable] = ratio * _predicted_input(fitted, source, DYNAMIC)
-    return Sensitivity(rows=rows, static=static, dynamic=dynamic, weights=weights).put(store)
+    for source, (first, other) in zip(sources, results, strict=True):
+        for users in source.weights:
+            weights[users[0].weight] = {
+                each.variant: other * predicted.of_weight(each) for each in predicted.variants(users[0].weight)
+            }
+        for index in source.variables:
+            static[index] = first * predicted.of_input(index, STATIC)
+            if index in fitted.dynamic:
+                dynamic[index] = other * predicted.of_input(index, DYNAMIC)
+            if index in fitted.blocks:
+                blocks[index] = other * predicted.of_input(index, BLOCKS8)
+    return Sensitivity(rows=rows, static=static, dynamic=dynamic, blocks=blocks, weights=weights).put(store)
 
 
 def _sources(plan: Plan, fitted: Fitted) -> list[_Source]:
@@ -81,31 +108,75 @@ def _sources(plan: Plan, fitted: Fitted) -> list[_Source]:
         if len(users) == 1 and users[0].reads in fitted.encodings and users[0].reads not in chained:
             together[users[0].reads].append(users)
         else:
-            apart.append(_Source(None, [users]))
-    return [*(_Source(index, together[index]) for index in fitted.encodings), *apart]
+            apart.append(_Source([], [users]))
+    return [*(_Source([index], together[index]) for index in fitted.encodings), *apart]
 
 
-def _first_variant(fitted: Fitted, weight: str) -> Rounded:
-    return next(fitted.weights[weight, variant] for variant in Precision if (weight, variant) in fitted.weights)
+def _grouped(plan: Plan, sources: list[_Source], seen: Statistics, most: float) -> list[_Source]:
+    """Joins dense layers that have the same place in their blocks, in as many stretches of depth as `most` allows."""
+    units = _joined_by_variables(sources)
+    readers = defaultdict(list)
+    for layer in plan.layers:
+        readers[layer.reads].append(layer)
+
+    def place(layer: Layer) -> Hashable:
+        if layer.kind != "dense" or layer.reads is None:
+            return layer.name
+        return layer.shape, seen.multiplies[layer.name], len(readers[layer.reads]), readers[layer.reads].index(layer)
+
+    kinds = defaultdict(list)
+    for number, unit in enumerate(units):
+        kinds[tuple(place(users[0]) for users in unit.weights) or number].append(unit)
+    stretches = max(int(most / len(kinds)), 1)
+    return [
+        _union([alike[at] for at in stretch])
+        for alike in kinds.values()
+        for stretch in np.array_split(range(len(alike)), min(stretches, len(alike)))
+    ]
 
 
-def _predicted(fitted: Fitted, users: list[Layer]) -> dict[Precision, float]:
-    return {
-        variant: sum(each.weight_noise for layer in users if (each := fitted.corrections.get((layer.name, variant))))
-        + 1e-12
-        for variant in Precision
-        if (users[0].weight, variant) in fitted.weights
-    }
+def _joined_by_variables(sources: list[_Source]) -> list[_Source]:
+    """A weight that two branches share, with the variables that it multiplies in both."""
+    holders = {index: number for number, source in enumerate(sources) for index in source.variables}
+    ties = [
+        (number, holders[layer.source])
+        for number, source in enumerate(sources)
+        for users in source.weights
+        for layer in users
+        if layer.kind == "dense" and layer.reads in holders
+    ]
+    return [_union([sources[number] for number in group]) for group in partition(range(len(sources)), ties)]
 
 
-def _predicted_input(fitted: Fitted, source: _Source, precision: Precision) -> float:
-    if source.variable is None:
-        return 0
-    corrections = (fitted.corrections.get((users[0].name, precision)) for users in source.weights)
-    return sum(correction.input_noise for correction in corrections if correction) + 1e-12
+def _union(sources: list[_Source]) -> _Source:
+    return _Source(
+        [index for source in sources for index in source.variables],
+        [users for source in sources for users in source.weights],
+    )
 
 
-def _for_few_rows(store: Store, reference: Ref, rows: int, gate: GateOptions) -> Ref:
+class _Predicted:
+    """The fit's estimates of noise, as shares of the variance of the layers' own outputs."""
+
+    def __init__(self, plan: Plan, fitted: Fitted) -> None:
+        self._fitted, self._noises = fitted, defaultdict[tuple[str | int | None, Precision], float](float)
+        layers = {layer.name: layer for layer in plan.layers}
+        for (name, variant), correction in fitted.corrections.items():
+            self._noises[layers[name].weight, variant] += correction.weight_noise
+            self._noises[layers[name].reads, variant] += correction.input_noise
+
+    def variants(self, weight: str) -> list[Rounded]:
+        return [self._fitted.weights[weight, each] for each in Precision if (weight, each) in self._fitted.weights]
+
+    def of_weight(self, rounded: Rounded) -> float:
+        """Of a table, the fit knows only that each bit halves the step."""
+        return self._noises.get((rounded.weight, rounded.variant), 0) + 1e-12 * 4.0 ** (8 - rounded.variant.bits)
+
+    def of_input(self, variable: int, precision: Precision) -> float:
+        return self._noises.get((variable, precision), 0) + 1e-12
+
+
+def _for_few_rows(store: Store, reference: Ref, rows: int, outputs: OutputOptions) -> Ref:
     """A reference is read in whole batches, and for a large model even one is too much."""
     whole = Reference.get(store, reference)
     if rows >= whole.batch_size:
@@ -114,7 +185,7 @@ def _for_few_rows(store: Store, reference: Ref, rows: int, gate: GateOptions) ->
         store,
         source=whole.source,
         rows=whole.rows,
-        outputs=gate.outputs,
+        outputs=outputs,
         metric=MetricOptions(name="none"),
         most_rows=rows,
     )

@@ -2,17 +2,21 @@
 
 from calibrant.config.gate import GateOptions
 from calibrant.config.quantization import PrecisionSetting, SearchOptions
+from calibrant.modelio.export import model_bytes
 from calibrant.quant.calibrate.statistics import Statistics
 from calibrant.quant.emit.step import quantized_graph
 from calibrant.quant.spec.choice import Choice
 from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.plan import Plan
-from calibrant.quant.spec.precision import STATIC, WEIGHTS, Precision, Precisions
+from calibrant.quant.spec.precision import BLOCKS8, STATIC, WEIGHTS, Precision, Precisions
 from calibrant.records import Ref
 from calibrant.search.costs import Costs, counted_costs
 from calibrant.search.frontier import Predictor
-from calibrant.search.ladder import UNREACHED, obstacle, top_precisions
+from calibrant.search.generating import best_bargain
+from calibrant.search.ladder import UNREACHED, fastest_precisions, obstacle, top_precisions
 from calibrant.search.sensitivity import Sensitivity, measure_sensitivity
+from calibrant.search.size_limit import SizeLimit
+from calibrant.search.sizing import fitting_plan
 from calibrant.search.strategy import closest_plan, fastest_plan
 from calibrant.search.trials import Trials
 from calibrant.store.graphs import put_graph
@@ -34,11 +38,12 @@ def choose_precisions(
     precision: PrecisionSetting,
     gate: GateOptions,
     options: SearchOptions,
+    size_limit: Ref | None = None,
 ) -> Ref:
     """With an explicit precision there are no costs, and sensitivity is measured only if that precision fails."""
     planned, fitted, seen = Plan.get(store, plan), Fitted.get(store, fit), Statistics.get(store, statistics)
-    wanted = STATIC if precision == "auto" else Precision(precision)
-    top = top_precisions(planned, fitted, wanted)
+    wanted = BLOCKS8 if size_limit else STATIC if precision == "auto" else Precision(precision)
+    top = fastest_precisions(planned, fitted) if wanted == STATIC else top_precisions(planned, fitted, wanted)
 
     def emit(precisions: Precisions) -> Ref:
         return put_graph(store, quantized_graph(store, graph, planned, fitted, precisions, target))
@@ -47,20 +52,30 @@ def choose_precisions(
     obstacles = {layer.name: why for layer in planned.layers if (why := obstacle(layer, fitted, wanted))}
     notes = []
     if unreached := [name for name, why in obstacles.items() if why == UNREACHED]:
-        notes.append(f"The data never reached {len(unreached)} layers, such as {unreached[0]}: they compute in float.")
+        notes.append(f"The data never reached {len(unreached)} layers, such as {unreached[0]}: none is calibrated.")
     if precision != "auto" and trials.accepts(top):
         made = trials.record(top, lambda _: None)
         return Choice(precisions=top, reasons=obstacles, sensitivity={}, trials=made, notes=tuple(notes)).put(store)
 
     sensitivity = sensitivity or measure_sensitivity(
-        store, graph=graph, plan=plan, statistics=statistics, fit=fit, reference=reference, gate=gate
+        store, graph=graph, plan=plan, statistics=statistics, fit=fit, reference=reference, outputs=gate.outputs
     )
-    prices = Costs.get(store, costs) if costs else counted_costs(planned, seen)
-    predictor = Predictor(planned, fitted, Sensitivity.get(store, sensitivity), prices, target, gate.min_int8_share)
-    if precision == "auto":
-        decision = fastest_plan(top, predictor, trials, options, race=target.speed_gated, timed=prices.timed)
-    else:
+    prices, felt = (
+        Costs.get(store, costs) if costs else counted_costs(planned, seen),
+        Sensitivity.get(store, sensitivity),
+    )
+    predictor = Predictor(planned, fitted, felt, prices, target, gate.min_int8_share)
+    if size_limit:
+        limit = SizeLimit.get(store, size_limit)
+        decision = fitting_plan(store, planned, fitted, felt, limit, lambda each: model_bytes(store, emit(each)))
+        top = decision.precisions
+        trials.accepts(top)
+    elif precision != "auto":
         decision = closest_plan(top, predictor, trials)
+    elif prices.token:
+        decision = best_bargain(top, predictor, trials, options.error_price)
+    else:
+        decision = fastest_plan(top, predictor, trials, options, race=target.speed_gated, timed=prices.timed)
     in_float = predictor.point(top_precisions(planned, fitted, WEIGHTS)).time
     return Choice(
         precisions=decision.precisions,

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from calibrant.config.quantization import SearchOptions
-from calibrant.quant.spec.precision import DYNAMIC, FLOAT, STATIC, WEIGHTS, Precision, Precisions
+from calibrant.quant.spec.precision import BLOCKS8, DYNAMIC, FLOAT, STATIC, WEIGHTS, Precision, Precisions
 from calibrant.search.frontier import Point, Predictor, undominated
 from calibrant.search.trials import Trials
 
@@ -12,6 +12,7 @@ NO_FASTER = "integer compute does not make the model faster here"
 FOR_THE_GATE = "the outputs are sensitive to it, and the gate demands a higher precision"
 CHEAP: dict[Precision, str] = {
     DYNAMIC: "a scale for each token adds less error, at little cost in time",
+    BLOCKS8: "a scale for each block adds less error, at little cost in time",
     WEIGHTS: "float compute adds less error, at little cost in time",
     FLOAT: "float weights add less error, at little cost in size",
 }
@@ -33,7 +34,7 @@ def closest_plan(top: Precisions, predictor: Predictor, trials: Trials) -> Selec
     """As few layers in float as the gate allows."""
     points = predictor.leaving_integers(top, FLOAT)
     points += predictor.leaving_int8(points[-1])
-    precisions = points[_first_accepted(points, trials)].precisions
+    precisions = points[first_accepted(points, trials)].precisions
     return Selection(precisions, {name: FOR_THE_GATE for name in top if precisions[name] != top[name]})
 
 
@@ -49,14 +50,14 @@ def fastest_plan(
     quickest = 0
     wished = chosen = _within_slack(points[: in_float + 1], quickest, options.speed_slack)
     if not trials.accepts(points[wished].precisions):
-        chosen += _first_accepted(points[wished:], trials)
+        chosen += first_accepted(points[wished:], trials)
         calmer = _within_slack(points[: max(in_float, chosen) + 1], chosen, options.speed_slack)
         chosen = calmer if trials.accepts(points[calmer].precisions) else chosen
     fast, slow = points[chosen], points[in_float]
     trusted = timed and slow.time > max(TRUSTED_SECONDS, TRUSTED_SPEEDUP * fast.time)
     if chosen < in_float and race and not trusted and not trials.outruns(fast.precisions, slow.precisions):
         quickest = wished = in_float
-        chosen = in_float + _first_accepted(points[in_float:], trials)
+        chosen = in_float + first_accepted(points[in_float:], trials)
     precisions = points[chosen].precisions
     if race and chosen < in_float:
         # A float Conv among integer ones makes the runtime change layouts, at a cost that the table does not show.
@@ -85,7 +86,7 @@ def fastest_plan(
     )
 
 
-def _first_accepted(points: list[Point], trials: Trials) -> int:
+def first_accepted(points: list[Point], trials: Trials) -> int:
     """If none is, the last and most accurate."""
     first = 0
     if len(points) > 1 and not trials.accepts(points[0].precisions):

@@ -47,7 +47,14 @@ class Trials:
         self._made: dict[tuple[Precision, ...], Trial] = {}
         self.lost_while_busy = False
 
+    @property
+    def max_kl(self) -> float:
+        return self._gate.max_kl
+
     def accepts(self, precisions: Precisions) -> bool:
+        return self.budget_share(precisions) <= self._margin
+
+    def budget_share(self, precisions: Precisions) -> float:
         key = tuple(precisions.values())
         if key not in self._made:
             announce(f"Trying plan {len(self._made) + 1}")
@@ -63,7 +70,7 @@ class Trials:
                 budget_share=min(fidelity.budget_share, RATIO_LIMIT),
                 accepted=fidelity.budget_share <= self._margin,
             )
-        return self._made[key].accepted
+        return self._made[key].budget_share
 
     def outruns(self, precisions: Precisions, other: Precisions, lead: float = 0) -> bool:
         """Whether the first plan is faster beyond doubt, by more than that share."""

@@ -38,7 +38,7 @@ class Search:
         self.reference = reference_outputs(
             self.store, source=engine.source, rows=rows, outputs=gate.outputs, metric=gate.metric
         )
-        self.sensitivity = measure_sensitivity(self.store, **self.steps, reference=self.reference, gate=gate)
+        self.sensitivity = measure_sensitivity(self.store, **self.steps, reference=self.reference, outputs=gate.outputs)
 
     def costs(self, slow_in_integers=(), timed=True):
         """A second a layer in float, and a fifth of that in integers."""

@@ -11,6 +11,7 @@ from calibrant.quant.emit.activations import EightBit
 from calibrant.quant.emit.blocks import HeldBlocks
 from calibrant.quant.emit.emitters import EMITTERS
 from calibrant.quant.emit.layers import Site, float_operator
+from calibrant.quant.emit.stacking import stack_siblings
 from calibrant.quant.emit.weights import HeldWeight, variant_for
 from calibrant.quant.plan.folding import UNCHANGED, Change, find_sink
 from calibrant.quant.plan.layers import bias_of
@@ -91,6 +92,7 @@ class _Rewriter:
         for op in self.plan.skip_connections:
             self.eight_bit.wire_skip(op)
         self._serve_other_readers()
+        stack_siblings(self.editor)
         if self.region.native:
             spell_out_resizes(self.editor)
 

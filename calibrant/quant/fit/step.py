@@ -6,6 +6,7 @@ from functools import partial
 from threadpoolctl import threadpool_limits
 
 from calibrant.config.quantization import FitOptions, PrecisionSetting
+from calibrant.data.dataset import Dataset
 from calibrant.errors import InputError
 from calibrant.progress import track
 from calibrant.quant.fit.activations import encode_group
@@ -32,14 +33,19 @@ def fit_layers(
     target: Target,
     precision: PrecisionSetting,
     options: FitOptions,
+    rows: Ref | None = None,
     four_bits: bool = False,
 ) -> Ref:
-    """With `four_bits`, it fits what a limit on size chooses among, in place of what is fastest."""
+    """With `four_bits`, it fits what a limit on size chooses among, in place of what is fastest.
+
+    `rows` tell whether the model generates.
+    """
     if precision not in ("auto", *target.precisions):
         raise InputError(
             f"The target {target.name} has no {precision} precision. It has: {', '.join(target.precisions)}."
         )
-    context = FitContext(store, graph, plan, statistics, target, _precisions(target, precision, four_bits), options)
+    precisions = _precisions(target, precision, four_bits, bool(rows and Dataset(store, rows).source.outputs))
+    context = FitContext(store, graph, plan, statistics, target, precisions, options)
     scale_groups = find_scale_groups(context.plan, context.chain_ops)
     batches = _by_input(context)
     encodings: Encodings = {STATIC: {}, DYNAMIC: {}, BLOCKS8: {}, BLOCKS4: {}}
@@ -55,10 +61,17 @@ def fit_layers(
     return put_fit(store, context.plan, encodings, weights, corrections)
 
 
-def _precisions(target: Target, setting: PrecisionSetting, four_bits: bool) -> tuple[Precision, ...]:
+def _precisions(target: Target, setting: PrecisionSetting, four_bits: bool, generates: bool) -> tuple[Precision, ...]:
     if four_bits:
-        return (BLOCKS4, BLOCKS8, TABLE4, WEIGHTS) if BLOCKS8 in target.precisions else (WEIGHTS,)
-    return tuple(map(Precision, target.precisions if setting == "auto" else (setting,)))
+        return (BLOCKS4, BLOCKS8, TABLE4) if BLOCKS8 in target.precisions else (WEIGHTS,)
+    if setting != "auto":
+        return (Precision(setting),)
+    # Float compute is a generative model's last resort, and not worth a rounding of its own.
+    return tuple(
+        Precision(each)
+        for each in target.precisions
+        if not (generates and each == WEIGHTS and BLOCKS8 in target.precisions)
+    )
 
 
 def _encode(context: FitContext, group: ScaleGroup) -> Encodings:

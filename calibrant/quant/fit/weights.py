@@ -12,12 +12,12 @@ from calibrant.quant.fit.context import FitContext
 from calibrant.quant.fit.input_moments import InputMoments, study_inputs
 from calibrant.quant.fit.rounding import Bound, Gptq, choose_scales, round_gptq, round_nearest
 from calibrant.quant.plan.layers import bias_of
-from calibrant.quant.spec.blocks import BLOCKS, block_of, from_blocks, has_zero_points, pack, width_of
+from calibrant.quant.spec.blocks import block_of, from_blocks, has_blocks, has_zero_points, pack, width_of
 from calibrant.quant.spec.encoding import Encoding, Encodings
 from calibrant.quant.spec.fit import BiasCorrection, Rounded
 from calibrant.quant.spec.matrices import from_matrices, per_row, row_channels, to_matrices
 from calibrant.quant.spec.plan import Layer
-from calibrant.quant.spec.precision import TABLE4, WEIGHTS, Precision
+from calibrant.quant.spec.precision import BLOCKS8, TABLE4, WEIGHTS, Precision
 from calibrant.store.graphs import put_array
 
 CHUNK_ELEMENTS = 1 << 22
@@ -59,7 +59,7 @@ def _blind_variants(context: FitContext, encodings: Encodings, layer: Layer) -> 
         for precision, by_variable in encodings.items()
         if precision.in_blocks and layer.reads in by_variable
     }
-    if layer.kind == "table" and TABLE4 in context.precisions and width_of(layer) >= min(BLOCKS):
+    if layer.kind == "table" and TABLE4 in context.precisions and has_blocks(layer):
         factors[TABLE4] = np.ones(width_of(layer), np.float32)
     for precision, each in factors.items():
         matrix = np.moveaxis(context.weight(layer), layer.axis, 1)
@@ -87,7 +87,8 @@ def _variants(
     for precision in kernels:
         floors = [_bias_floor(context, encodings[precision], each, matrices) for each in users if each.kind == "conv"]
         yield precision, encodings[precision][layer.source].factors, np.max([least, *floors], 0)
-    if WEIGHTS in context.precisions or not kernels:
+    # Where time is short, float compute reads the block-wise weight, if there is one.
+    if WEIGHTS in context.precisions or not kernels or (BLOCKS8 in context.precisions and BLOCKS8 not in kernels):
         yield WEIGHTS, _storage_factors(context, layer, matrices, inputs), least
 
 

@@ -18,6 +18,20 @@ def width_of(layer: Layer) -> int:
     return layer.shape[1 - layer.axis]
 
 
+def has_blocks(layer: Layer) -> bool:
+    """Whether its weight can be block-wise. A narrower one would be mostly padding."""
+    return (layer.kind == "table" or (layer.kind == "dense" and layer.reads is not None)) and width_of(layer) >= min(
+        BLOCKS
+    )
+
+
+def block_bytes(layer: Layer, precision: Precision) -> int:
+    block = block_of(width_of(layer))
+    count = math.ceil(width_of(layer) / block)
+    zero_points = math.ceil(count * precision.bits / 8) * has_zero_points(precision)
+    return layer.shape[layer.axis] * (count * (block * precision.bits // 8 + 4) + zero_points)
+
+
 def block_of(width: int) -> int:
     """The block that takes least space with its scale, once the width is padded to whole blocks."""
     return min(BLOCKS, key=lambda block: math.ceil(width / block) * (block + 4))

@@ -11,12 +11,23 @@ from calibrant.graph.origins import METADATA_PREFIX
 from calibrant.graph.scopes import walk
 
 LAYER = f"{METADATA_PREFIX}layer"
+STACKED = f"{METADATA_PREFIX}stacked"
 RESCALED = f"{METADATA_PREFIX}rescaled."
 
 
 def tag(node: ir.Node | None, layer: str) -> None:
     assert node is not None
     node.metadata_props[LAYER] = layer
+
+
+def tag_stack(node: ir.Node, tagged: list[ir.Node]) -> None:
+    """The node does the work of all those."""
+    node.metadata_props[STACKED] = json.dumps([each.metadata_props[LAYER] for each in tagged])
+
+
+def layers_of(node: ir.Node) -> list[str]:
+    notes = node.metadata_props
+    return [notes[LAYER]] if LAYER in notes else list(json.loads(notes.get(STACKED, "[]")))
 
 
 def note_rescaled(model: ir.Model, layer: str, value: str, factors: Floats, shifts: Floats) -> None:
@@ -33,12 +44,12 @@ def rescaled_output(model: ir.Model, layer: str) -> tuple[str, Floats, Floats] |
     return value, factors, shifts
 
 
-def tagged_names(model: ir.Model) -> dict[str, str]:
-    """The layer behind the name of each tagged node, and of its output."""
+def tagged_names(model: ir.Model) -> dict[str, list[str]]:
+    """The layers behind the name of each tagged node, and of its output."""
     return {
-        name: node.metadata_props[LAYER]
+        name: layers
         for node in walk(model.graph)
-        if LAYER in node.metadata_props
+        if (layers := layers_of(node))
         for name in (node.name, node.outputs[0].name)
         if name
     }

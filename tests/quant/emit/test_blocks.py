@@ -111,3 +111,12 @@ def test_a_layer_in_float_can_read_a_block_wise_weight(store, precision):
     emitted = engine.emit_precisions({first: precision, second: "weights"})
     assert emitted.kernels["MatMulNBits"] == 1 and not emitted.kernels["Cast"]
     assert not emitted.stored((40, 40)) and emitted.sqnr() > LEAST_DB[precision] - 8
+
+
+@pytest.mark.parametrize(("last", "kernels"), [(BLOCKS4, 1), (BLOCKS8, 2)])
+def test_layers_of_one_input_and_as_many_bits_are_one_kernel(store, last, kernels):
+    body = "q = MatMul(x, u)  p = MatMul(x, v)  k = Add(p, b)  r = MatMul(x, w)  y = Concat<axis=1>(r, q, k)"
+    model = graph_of((96,), body, u=(96, 9), v=(96, 5), b=uneven(5), w=(96, 7))
+    emitted = engine_of(store, model, normal(200, 96), BLOCKS4).emit(BLOCKS4, w=last)
+    assert (emitted.kernels["MatMulNBits"], emitted.kernels["Concat"]) == (kernels, 1)
+    assert emitted.coverage.integer_multiply_share == 1 and emitted.sqnr() > LEAST_DB[BLOCKS4]

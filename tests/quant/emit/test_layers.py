@@ -126,7 +126,7 @@ def test_a_table_that_is_also_the_head_is_stored_once(store, head, target):
     text = f"g (int64[n] ids) => (float[n, 600] y) {{ e = Gather(table, ids)  h = Tanh(e)  {head} }}"
     model = model_of(text, table=uneven(600, 16) / 30)
     engine = Engine(store, model, {"ids": np.arange(0, 600, 5)}, target=target)
-    for precision in engine.target.precisions:
+    for precision in sorted({*engine.target.precisions} - {"blocks8"}):
         emitted = engine.emit(precision)
         assert emitted.stored((600, 16)) == {"INT8": 1}
         assert emitted.sqnr({"ids": np.arange(-3, 50)}) > 32
