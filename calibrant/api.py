@@ -30,6 +30,7 @@ def quantize(
     metric: str | None = None,
     target: str | Sequence[str] | None = None,
     precision: PrecisionSetting | None = None,
+    max_size: float | str | None = None,
     out: Place | None = None,
     home: Place | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -55,7 +56,7 @@ def quantize(
     file = Path(model) if isinstance(model, str | os.PathLike) and is_job_file(model) else None
     given = {"model": None if file else model, "data": data, "eval": eval}
     in_memory = {key: value for key, value in given.items() if not isinstance(value, str | os.PathLike | None)}
-    named = given | dict.fromkeys(in_memory, IN_MEMORY)
+    named = given | dict.fromkeys(in_memory, IN_MEMORY) | {"max_size": max_size}
     named |= {"label": label, "metric": metric, "target": target, "precision": precision, "out": out, "home": home}
     job = load_job(file, settings or {}, {key: value for key, value in named.items() if value is not None})
     with ExitStack() as stack:

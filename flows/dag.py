@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from calibrant.config.job import Job
 from calibrant.records import Ref
+from calibrant.targets.pass_lists import pass_lists
 from calibrant.targets.table import Target
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class Calibrated(Inputs):
     statistics: Ref
     choosing_reference: Ref
     gate_reference: Ref
+    size_limits: dict[str, Ref]
+    """By target, if the job has a `max_size`."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,11 @@ def calibrate(steps: "Steps", job: Job, inputs: Inputs, passes: Sequence[str]) -
         graph = steps.run_pass(name, graph=graph, name=name)
         rewritten.append((name, graph))
     plan = steps.plan(graph=graph, options=job.layers)
+    size_limits = {
+        target.name: steps.size_limit(source=source, graph=graph, plan=plan, target=target, max_size=job.max_size)
+        for target in pass_lists(job).get(tuple(passes), ())
+        if job.max_size is not None
+    }
     started = [
         steps.reference.start(name, source=source, rows=rows, outputs=job.gate.outputs, metric=job.gate.metric)
         for name, rows in (("choosing-reference", splits.choosing), ("reference", splits.gate))
@@ -73,17 +81,24 @@ def calibrate(steps: "Steps", job: Job, inputs: Inputs, passes: Sequence[str]) -
     graph = steps.check_passes(source=source, passes=rewritten, rows=splits.statistics)
     shards = steps.calibrate(graph=graph, plan=plan, rows=splits.statistics, options=job.calibration)
     statistics = steps.merge_statistics(shards=shards)
-    return Calibrated(source, splits, graph, plan, statistics, choosing_reference, gate_reference)
+    return Calibrated(source, splits, graph, plan, statistics, choosing_reference, gate_reference, size_limits)
 
 
 def prepare(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) -> Prepared:
     graph, plan, statistics = calibrated.graph, calibrated.plan, calibrated.statistics
     reference = calibrated.choosing_reference
     fit = steps.fit(
-        graph=graph, plan=plan, statistics=statistics, target=target, precision=job.precision, options=job.fit
+        graph=graph,
+        plan=plan,
+        statistics=statistics,
+        target=target,
+        precision=job.precision,
+        options=job.fit,
+        rows=calibrated.splits.statistics,
+        four_bits=job.max_size is not None,
     )
     costs = sensitivity = None
-    if job.precision == "auto":
+    if job.precision == "auto" and job.max_size is None:
         costs = steps.costs(
             graph=graph,
             plan=plan,
@@ -95,8 +110,9 @@ def prepare(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) ->
             threads=job.gate.timing.threads,
             machine=steps.machine,
         )
+    if job.precision == "auto":
         sensitivity = steps.sensitivity(
-            graph=graph, plan=plan, statistics=statistics, fit=fit, reference=reference, gate=job.gate
+            graph=graph, plan=plan, statistics=statistics, fit=fit, reference=reference, outputs=job.gate.outputs
         )
     return Prepared(fit, costs, sensitivity)
 
@@ -115,6 +131,7 @@ def quantize(steps: "Steps", job: Job, calibrated: Calibrated, prepared: Prepare
         precision=job.precision,
         gate=job.gate,
         options=job.search,
+        size_limit=calibrated.size_limits.get(target.name),
     )
     emitted = steps.emit(graph=graph, plan=plan, fit=fit, choice=choice, target=target)
     coverage = steps.coverage(

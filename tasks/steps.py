@@ -30,6 +30,7 @@ from calibrant.runtime.contention import still_holds
 from calibrant.runtime.machine import cpu_features, machine
 from calibrant.search.costs import Costs, measure_costs
 from calibrant.search.sensitivity import measure_sensitivity
+from calibrant.search.size_limit import limit_size
 from calibrant.search.step import choose_precisions
 from calibrant.store.objects import Store
 from calibrant.targets.table import Target
@@ -46,6 +47,7 @@ class Steps(InputSteps):
         self.machine = machine()
         self.run_pass = Step(lineage, "pass", run_pass, identify=_with_pass_version)
         self.plan = Step(lineage, "plan", plan_layers)
+        self.size_limit = Step(lineage, "size-limit", limit_size)
         self.reference = Step(lineage, "reference", reference_outputs)
         self.check_passes = Step(lineage, "check-passes", check_passes)
         self.merge_statistics = Step(lineage, "merge-statistics", merge_statistics)

@@ -30,6 +30,10 @@ Precision = Annotated[
     str | None,
     _option("--precision", "NAME", "static, dynamic, blocks8 or weights. auto (the default) searches on this machine."),
 ]
+MaxSize = Annotated[
+    str | None,
+    _option("--max-size", "SIZE", "The most accurate model that fits in 90MB, say, or in 0.2 of the source."),
+]
 Out = Annotated[str | None, _option("--out", "FILE", "Where to write the model if it passes.")]
 Assignments = Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Any setting, such as gate.max_kl=0.01.")]
 

@@ -14,6 +14,7 @@ def plan(
     metric: option.Metric = None,
     target: option.Targets = None,
     precision: option.Precision = None,
+    max_size: option.MaxSize = None,
     out: option.Out = None,
     home: Home = None,
     assignments: option.Assignments = None,
@@ -24,7 +25,7 @@ def plan(
     What it prints is itself a job file.
     """
     named = {"data": data, "eval": evaluation, "label": label, "metric": metric, "target": target}
-    job = option.job_from(source, assignments, **named, precision=precision, out=out, home=home)
+    job = option.job_from(source, assignments, **named, precision=precision, max_size=max_size, out=out, home=home)
 
     import yaml
 

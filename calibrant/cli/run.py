@@ -12,6 +12,7 @@ def run(
     metric: option.Metric = None,
     target: option.Targets = None,
     precision: option.Precision = None,
+    max_size: option.MaxSize = None,
     out: option.Out = None,
     home: Home = None,
     assignments: option.Assignments = None,
@@ -22,7 +23,7 @@ def run(
     Exit codes: 0 passed, 2 bad input, 3 the gate failed, 1 anything else.
     """
     named = {"data": data, "eval": evaluation, "label": label, "metric": metric, "target": target}
-    job = option.job_from(source, assignments, **named, precision=precision, out=out, home=home)
+    job = option.job_from(source, assignments, **named, precision=precision, max_size=max_size, out=out, home=home)
 
     from calibrant.cli.summary import print_result
     from calibrant.cli.terminal import only_our_output, progress_bars

@@ -13,6 +13,7 @@ from calibrant.config.passes import PassOptions
 from calibrant.config.quantization import CalibrationOptions, FitOptions, LayerOptions, PrecisionSetting, SearchOptions
 from calibrant.config.reading import ReadOptions, SplitOptions
 from calibrant.config.section import Section
+from calibrant.config.size import MaxSize
 
 IN_MEMORY = "memory://"
 """Stands for a model or data that Python passed as an object."""
@@ -34,6 +35,8 @@ class Job(Section):
     """The runtime to write the model for. In a list, those with the same passes share the calibration."""
     precision: PrecisionSetting = "auto"
     """`auto` searches on this machine. The others are for other hardware, so speed is reported but not gated."""
+    max_size: MaxSize | None = None
+    """The most that the ONNX files may take: `90MB`, or a share of the source such as `0.2`. Allows 4-bit weights."""
     out: Path | None = None
     """Where a passed model is written. With several models or targets, put `{model}` or `{target}` in it."""
     home: Path
@@ -56,6 +59,12 @@ class Job(Section):
     @classmethod
     def _once_each(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(names))
+
+    @model_validator(mode="after")
+    def _one_way_to_choose(self) -> Self:
+        if self.max_size is not None and self.precision != "auto":
+            raise ValueError("`max_size` chooses each layer's precision, so leave `precision` out")
+        return self
 
     @model_validator(mode="after")
     def _one_file_each(self) -> Self:

@@ -6,12 +6,16 @@ from collections.abc import Iterator, Sequence
 from json import dumps
 
 from calibrant.config.gate import GateOptions
+from calibrant.evaluate.error_budget import fidelity_checks
+from calibrant.evaluate.outputs import CLASS_SCORES
 from calibrant.gate.accuracy import Accuracy
 from calibrant.gate.coverage import Coverage
 from calibrant.gate.depth import Depth
 from calibrant.quant.spec.precision import WEIGHTS
 
 LAYERS_NAMED = 5
+ROOM = 1.1
+LIMITS = {"sqnr": "min_sqnr_db", "agreement": "min_agreement"}
 # A layer with a smaller share than this of the worst one's noise is not worth its float weights.
 LEAST_BLAME = 0.1
 INACCURATE = frozenset(
@@ -42,7 +46,9 @@ def advise(
     failed: set[str], at_fault: Sequence[str], accuracy: Accuracy, coverage: Coverage, options: GateOptions
 ) -> Iterator[str]:
     """A file that Calibrant did not plan has no layers."""
-    if failed & INACCURATE:
+    if failed & INACCURATE and any(layer.precision.bits == 4 for layer in coverage.layers):
+        yield _for_four_bits(accuracy, options)
+    elif failed & INACCURATE:
         yield from _for_accuracy(failed, at_fault, accuracy, coverage, options)
     if "int8_share" in failed:
         kept = [layer for layer in coverage.layers if not layer.precision.is_quantized]
@@ -54,6 +60,29 @@ def advise(
             "Set gate.timing.batch_size and gate.timing.threads to what you serve, and run on a quiet machine. "
             "If only size matters, use --precision weights, whose speed is not gated."
         )
+
+
+def _for_four_bits(accuracy: Accuracy, options: GateOptions) -> str:
+    """The limits that this model would meet, with a little room."""
+    limits: dict[str, float] = {}
+    for deviation in accuracy.deviations:
+        for check, share in fidelity_checks(deviation, options):
+            if not check.passed and math.isfinite(share):
+                by_kind = "max_kl" if deviation.kind in CLASS_SCORES else LIMITS.get(check.name, "min_worst_sqnr_db")
+                limits[by_kind] = max(limits.get(by_kind, 0), ROOM * share)
+    settings = {name: _loosened(name, getattr(options, name), times) for name, times in limits.items()}
+    if accuracy.metric and accuracy.metric.loses_more_than(options.max_metric_loss):
+        settings["max_metric_loss"] = ROOM * accuracy.metric.loss
+    accepting = " ".join(f"--set gate.{name}={limit:.3g}" for name, limit in settings.items())
+    return "This is the most accurate model that fits. Raise --max-size" + (
+        f", or accept its error: {accepting}" if accepting else "."
+    )
+
+
+def _loosened(name: str, limit: float, times: float) -> float:
+    if name == "min_agreement":
+        return max(1 - (1 - limit) * times, 0)
+    return limit * times if name == "max_kl" else limit - 10 * math.log10(times)
 
 
 def _for_accuracy(

@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 from pydantic import Field
 from threadpoolctl import threadpool_limits
 
 from calibrant.config.gate import GateOptions, MetricOptions, OutputOptions
-from calibrant.data.dataset import Dataset
+from calibrant.data.stored import StoredRows
 from calibrant.evaluate.fidelity import measure_fidelity
 from calibrant.evaluate.reference import Reference, reference_outputs
 from calibrant.graph.partition import partition
@@ -32,6 +31,8 @@ BUDGET_FOR_FOUR_BITS = 4 * BUDGET
 FEWEST_ROWS, MOST_ROWS = 2, 16
 # Like layers are measured together where each alone could have less than this share of a row.
 GROUPED_BELOW, ROWS_FOR_A_GROUP = 0.5, 3
+# Without an encoder, a prompt has positions enough.
+STEPS_AFTER_AN_ENCODER = 10
 
 
 class Sensitivity(Document):
@@ -60,13 +61,13 @@ def measure_sensitivity(
     store: Store, *, graph: Ref, plan: Ref, statistics: Ref, fit: Ref, reference: Ref, outputs: OutputOptions
 ) -> Ref:
     planned, fitted, seen = Plan.get(store, plan), Fitted.get(store, fit), Statistics.get(store, statistics)
-    generates = bool(Dataset(store, Reference.get(store, reference).rows).source.outputs)
+    generation = StoredRows.get(store, Reference.get(store, reference).rows).generation
     budget = BUDGET_FOR_FOUR_BITS if any(variant.bits == 4 for _, variant in fitted.weights) else BUDGET
     # A language model's first token outgrows static ranges, so their noise says little of any other precision's.
-    twice = generates and bool(fitted.encodings and fitted.blocks)
+    twice = bool(generation and fitted.encodings and fitted.blocks)
     row_runs = budget * seen.rows / (sum(seen.multiplies.values()) + 1) / (1 + twice)
     sources = _sources(planned, fitted)
-    if generates or row_runs < GROUPED_BELOW * len(sources):
+    if generation or row_runs < GROUPED_BELOW * len(sources):
         sources = _grouped(planned, sources, seen, row_runs / ROWS_FOR_A_GROUP)
     rows = round(min(max(row_runs / len(sources), FEWEST_ROWS), FEWEST_ROWS * 2 if twice else MOST_ROWS))
     reference = _for_few_rows(store, reference, rows, outputs)
@@ -76,7 +77,8 @@ def measure_sensitivity(
         """Of the noise that is measured to that which the fit predicts. The fit's figures tell the causes apart."""
         fidelity = measure_fidelity(store, reference, switched.rounding(variables, tried), GateOptions(), limit=rows)
         expected = sum(predicted.of_input(index, STATIC) for index in variables) + sum(map(predicted.of_weight, tried))
-        return (fmean(each.kl for each in fidelity.deviations) if generates else fidelity.noise) / expected
+        # The logits of a prompt come first, and then those of the steps.
+        return (fidelity.deviations[bool(generation.encoder)].kl if generation else fidelity.noise) / expected
 
     def measure(source: _Source) -> tuple[float, float]:
         variants = [predicted.variants(users[0].weight) for users in source.weights]
@@ -179,12 +181,16 @@ class _Predicted:
 def _for_few_rows(store: Store, reference: Ref, rows: int, outputs: OutputOptions) -> Ref:
     """A reference is read in whole batches, and for a large model even one is too much."""
     whole = Reference.get(store, reference)
-    if rows >= whole.batch_size:
+    stored = StoredRows.get(store, whole.rows)
+    if generation := stored.generation:
+        steps = min(generation.new_tokens, STEPS_AFTER_AN_ENCODER if generation.encoder else 1)
+        stored = stored.model_copy(update={"generation": generation.model_copy(update={"new_tokens": steps})})
+    elif rows >= whole.batch_size:
         return reference
     few = reference_outputs(
         store,
         source=whole.source,
-        rows=whole.rows,
+        rows=stored.put(store),
         outputs=outputs,
         metric=MetricOptions(name="none"),
         most_rows=rows,
