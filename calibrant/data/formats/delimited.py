@@ -11,9 +11,20 @@ from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.header import COMMENT, Head, find_head
 from calibrant.data.formats.lines import first_lines, read_lines
 from calibrant.data.formats.numbers import DecimalMarks
-from calibrant.data.formats.table import MAX_COLUMNS, MAX_ROWS, SAMPLED_ROWS, Table, TableRow, is_nameless, listed
+from calibrant.data.formats.table import (
+    LABEL_NAMES,
+    MAX_COLUMNS,
+    MAX_ROWS,
+    SAMPLED_ROWS,
+    Table,
+    TableRow,
+    find_column,
+    is_nameless,
+    listed,
+)
 from calibrant.errors import InputError
 
+TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
@@ -44,14 +55,17 @@ class DelimitedTable(Table):
 
     def read(self, columns: Sequence[str]) -> Iterator[TableRow]:
         numeric = sorted(set(columns).intersection(self._numeric))
-        return (self._marks.settled(record, numeric) for record in self._records(columns))
+        # Beside texts, `total` may be a class. In a column that is read as numbers it is refused anyway.
+        may_sum = len(numeric) == len(columns) > 1 and not find_column(self._head.names[:1], *LABEL_NAMES)
+        return (self._marks.settled(record, numeric) for record in self._records(columns, may_sum=may_sum))
 
     def count_rows(self) -> int:
         return sum(1 for _ in islice((row for _, row in self._rows() if any(row)), MAX_ROWS + 1))
 
-    def _records(self, columns: Sequence[str]) -> Iterator[TableRow]:
+    def _records(self, columns: Sequence[str], *, may_sum: bool = False) -> Iterator[TableRow]:
         names, source = self._head.names, f"{self.name} line "
         places = {name: at for at, name in enumerate(names)}
+        totals = None
         for number, row in self._rows():
             if len(names) == 1:
                 row = [self._head.separator.join(row)]
@@ -65,7 +79,10 @@ class DelimitedTable(Table):
                     f"Put quotes around text that holds {self._head.separator!r}."
                 )
             cells += [""] * (len(names) - len(cells))
+            totals = number if cells[0].casefold() in TOTALS else None
             yield TableRow(source, number, {name: cells[places[name]] for name in columns})
+        if may_sum and totals:
+            raise InputError(f"{self._path} line {totals} sums up the rows above it, and is no sample. Delete it.")
 
     def _body(self) -> Iterator[str]:
         return islice(read_lines(self._path, self._encoding), self._head.lines, None)

@@ -8,7 +8,8 @@ from pathlib import Path, PurePosixPath
 from calibrant.data.formats.npy import ArrayTable, npy_column
 from calibrant.data.formats.table import UNNAMED, plain_name
 
-_NUMBERED = re.compile(r"(?:\d+[-_.])?(.+?)(?:[-_.]?\d+)?")
+_PART = r"(?:\d+|train|test|val|valid|dev|calib)"
+_NUMBERED = re.compile(rf"(?:{_PART}[-_.])?(.+?)(?:[-_.]{_PART}|\d+)?")
 
 
 class NpySet(ArrayTable):
@@ -29,14 +30,17 @@ def find_sets(names: Sequence[str], inputs: Collection[str], others: Collection[
     `inputs` and `others` are the plain names of the columns that are looked for. There may be no such sets.
     """
     sets: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    # scikit-learn's users call the samples X and the labels y.
+    usual = {"y": "label", "x": UNNAMED} if len(inputs) == 1 else {}
     unnamed, wanted = [], {*inputs, *others}
     for name in names:
-        if place := _place(PurePosixPath(name), wanted):
-            sets[place[1]][place[0]] = name
+        if place := _place(PurePosixPath(name), wanted | usual.keys()):
+            column, plain = place[0], plain_name(place[0])
+            sets[place[1]][column if plain in wanted else usual[plain]] = name
         else:
             unnamed.append(name)
     columns = {plain_name(column) for files in sets.values() for column in files}
-    if not columns.isdisjoint(inputs):
+    if not columns.isdisjoint((*inputs, UNNAMED)):
         # A lone column needs no joining, and the files beside it may be more of the same.
         return [] if len(columns) == len(inputs) == 1 and unnamed else list(sets.values())
     # Such as images.npy beside labels.npy.

@@ -104,3 +104,10 @@ def test_numpys_header_is_a_comment(store, tmp_path, name, delimiter, remark):
     assert (sorted(rows_of(dataset).values()), sorted(labels_of(dataset).values())) == (X.tolist(), [0, 1, 2])
     np.savetxt(path, X, delimiter=delimiter, header=remark.replace("a ", "").strip())
     assert sorted(rows_of(open_dataset(store, DENSE, path)).values()) == X.tolist()
+
+
+@pytest.mark.parametrize("first", ["", "id", "shop"])
+def test_a_row_of_totals_is_no_sample(store, tmp_path, first):
+    (path := tmp_path / "a.csv").write_text(f"{first},a,b,c,d\n0,1,2,3,4\n1,1,2,3,4\nTotal,2,4,6,8\n")
+    with pytest.raises(InputError, match="line 4 sums up the rows"):
+        open_dataset(store, DENSE, path, columns={"x": list("abcd")})

@@ -118,11 +118,12 @@ def test_each_input_may_have_a_file_of_its_own(store, folder, layout, step_shape
     assert found == list(zip(X.tolist(), arrays["timestep"], strict=True))
 
 
-@pytest.mark.parametrize("name", ["x.npy", "images.npy"])
-def test_labels_may_have_a_file_of_their_own(store, folder, name):
-    np.save(made(folder / name), X)
-    np.save(folder / "labels.npy", LABELS)
-    assert labelled(open_dataset(store, DENSE, folder)) == EXPECTED
+@pytest.mark.parametrize("port", ["x", "input"])
+@pytest.mark.parametrize("names", [("x", "labels"), ("images", "labels"), ("X", "y"), ("X_test", "y_test")])
+def test_labels_may_have_a_file_of_their_own(store, folder, names, port):
+    np.save(made(folder / names[0]), X)
+    np.save(folder / names[1], LABELS)
+    assert labelled(open_dataset(store, signature({port: ("float32", ("batch", 4))}), folder)) == EXPECTED
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".parquet", ".arrow", ".txt"])
