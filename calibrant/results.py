@@ -22,7 +22,7 @@ class StepUse(Record):
 
 class Check(Record):
     name: str
-    """`kl`, `sqnr`, `worst_rows`, `centred_sqnr`, `agreement`, `finite`, `shape`, `metric`, `int8_share` or `speed`."""
+    """Such as `kl`, `sqnr`, `worst_rows`, `agreement`, `finite`, `shape`, `in_use`, `metric`, `int8_share`, `speed`."""
     passed: bool
     gated: bool = True
     """False for a figure that is only reported."""

@@ -39,9 +39,12 @@ def fold_of(keys: NDArray[np.uint64]) -> Indices:
 def by_row(array: Floats, variable: Variable, batch: Batch) -> list[Floats]:
     """Each real row's activations as [position, channel], without its padding."""
     fed = batch.fed_rows
-    if batch.mask is not None and array.shape == (1, batch.mask.sum(), variable.channels) and variable.axis == -1:
-        # After `skip-padding`, the rows' real tokens lie end to end.
-        return np.split(array[0], np.cumsum(batch.mask.sum(1))[:-1])[: len(batch)]
+    if batch.mask is not None and variable.axis == -1:
+        # After `skip-padding`, the rows' real tokens lie end to end. The first is there even if it is padding.
+        packed = batch.mask | (np.arange(batch.mask.shape[1]) == 0)
+        if array.shape == (1, packed.sum(), variable.channels):
+            real = array[0] if batch.mask[:, 0].all() else array[0, batch.mask[packed]]
+            return np.split(real, np.cumsum(batch.mask.sum(1))[:-1])[: len(batch)]
     if variable.axis == -1 and array.ndim > 2 and array.shape[1] == fed != len(array):
         # Time comes before the batch.
         array = array.swapaxes(0, 1)
