@@ -18,7 +18,7 @@ from calibrant.data.formats.table import (
 )
 from calibrant.data.prepare.audio import takes_audio
 from calibrant.data.prepare.features import find_features
-from calibrant.data.prepare.images import takes_images
+from calibrant.data.prepare.images import PIXEL_MASK, takes_images
 from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.data.prepare.text_columns import are_separate, find_text
 from calibrant.data.prepare.words import find_words
@@ -95,6 +95,7 @@ def bind(table: Table, roles: InputRoles, options: ReadOptions, metric: MetricSp
     def missing() -> list[str]:
         given = {*binding.tensors, *binding.images, *binding.features, *([roles.token_ids] if binding.text else [])}
         given |= {*binding.clips, roles.mask} if binding.clips else set()
+        given |= {PIXEL_MASK} if binding.images else set()
         return [name for name in wanted if name not in given and name not in roles.derivable]
 
     if roles.token_ids in missing():

@@ -20,6 +20,7 @@ from calibrant.graph.signature import Port
 
 MAX_PIXELS = 1 << 27
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
+PIXEL_MASK = "pixel_mask"
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # Of an axis of this size being the channels.
 _LIKELIHOOD: dict[object, int] = {3: 3, 1: 2, 4: 1}
@@ -50,7 +51,18 @@ class ImagePreparer:
         self._mean, self._std = self._by_channel("mean", 0.0), self._by_channel("std", 1.0)
 
     def prepare(self, cell: Any) -> Array:
-        values = self._padded(self.normalized(self.pixels(cell)))
+        return self._laid_out(self._padded(self.normalized(self.pixels(cell))))
+
+    def prepare_with_mask(self, cell: Any, mask: Port) -> tuple[Array, Array]:
+        """The mask is 1 on the image and 0 on its padding. A model that fixes its size gets it resampled."""
+        pixels = self.pixels(cell)
+        real = self._padded(np.ones_like(pixels[:1]))[0]
+        for axis, side in enumerate((mask.shape or ())[-2:]):
+            if isinstance(side, int):
+                real = real.take(np.arange(side) * real.shape[axis] // side, axis)
+        return self._laid_out(self._padded(self.normalized(pixels))), real
+
+    def _laid_out(self, values: Array) -> Array:
         fixed = (self._height or values.shape[1], self._width or values.shape[2])
         if self._recipe.sizing and values.shape[1:] != fixed:
             raise CellError(

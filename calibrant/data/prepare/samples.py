@@ -17,7 +17,7 @@ from calibrant.data.prepare.binding import Binding, bind
 from calibrant.data.prepare.companions import Companions, may_hide_padding
 from calibrant.data.prepare.features import as_feature, check_same_features
 from calibrant.data.prepare.feeds import Sample
-from calibrant.data.prepare.images import ImagePreparer
+from calibrant.data.prepare.images import PIXEL_MASK, ImagePreparer
 from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.data.prepare.labels import Labels
 from calibrant.data.prepare.tensors import as_feed, as_type, feed_shape
@@ -119,7 +119,11 @@ class SampleReader:
         for name, columns in binding.features.items():
             values[name] = [cell(column, partial(as_feature, port=ports[name])) for column in columns]
         for name, column in binding.images.items():
-            values[name] = cell(column, self._preparer(name).prepare)
+            if PIXEL_MASK in ports and PIXEL_MASK not in values:
+                with_mask = partial(self._preparer(name).prepare_with_mask, mask=ports[PIXEL_MASK])
+                values[name], values[PIXEL_MASK] = cell(column, with_mask)
+            else:
+                values[name] = cell(column, self._preparer(name).prepare)
         label, read_label = None, partial(self.labels.read, place=partial(table.where, record, binding.label))
         if binding.in_words:
             words = cell(binding.text[0], as_words)

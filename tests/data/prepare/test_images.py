@@ -1,4 +1,5 @@
 import io
+import json
 
 import numpy as np
 import pyarrow as pa
@@ -189,3 +190,13 @@ def test_the_digest_follows_images_their_classes_and_the_preprocessor(tmp_path, 
         change()
         assert digest() not in seen
         seen.append(digest())
+
+
+@pytest.mark.parametrize(("sides", "real"), [(("h", "w"), (4, 6)), ((4, 4), (2, 3))])
+def test_a_pixel_mask_tells_the_image_from_its_padding(store, tmp_path, photos, sides, real):
+    config = {"image_processor_type": "DetrImageProcessor", "do_resize": False, "pad_size": {"height": 8, "width": 8}}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    ports = signature({"x": ("float32", ("batch", 3, "h", "w")), "pixel_mask": ("int64", ("batch", *sides))})
+    mask = np.array(rows_of(open_dataset(store, ports, save(photos / "a.png"), beside=tmp_path), "pixel_mask")[0])
+    assert mask[: real[0], : real[1]].all()
+    assert mask.sum() == real[0] * real[1]
