@@ -14,7 +14,7 @@ from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.candidates import with_one_passage_a_row
 from calibrant.data.formats.discovery import open_files, unreadable_reported
 from calibrant.data.formats.in_memory import open_objects
-from calibrant.data.formats.table import CellError, Table, in_one_order, listed, quoted
+from calibrant.data.formats.table import CellError, Table, in_one_order, listed
 from calibrant.data.prepare.companions import Companions
 from calibrant.data.prepare.feeds import InputCellError, RowMaker
 from calibrant.data.prepare.input_roles import InputRoles
@@ -176,8 +176,6 @@ class _Loader:
         self._readings[binding.describe(table)] = None
         given = {*binding.tensors, *binding.features, *self._options.constants}
         derived = tuple(name for name in (self._roles.mask, self._roles.positions) if name and name not in given)
-        for name, columns in binding.features.items():
-            self._notes[f"The input {quoted(name)} was made of these columns, in order: {listed(columns)}."] = None
         self._from_columns.update(binding.tensors, binding.images, binding.clips)
         for record, samples in self._reader.read(table):
             count += 1
