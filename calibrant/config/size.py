@@ -1,5 +1,6 @@
 """A limit on a model's size: bytes, as in `90MB`, or a share of the source, as in `0.2` or `20%`."""
 
+import re
 from typing import Annotated
 
 from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
@@ -21,9 +22,9 @@ def _as_number(given: object) -> object:
 
 def _with_unit(text: str) -> int:
     try:
-        size = TypeAdapter(ByteSize).validate_python(text if text.replace(".", "").replace(" ", "").isalnum() else "")
+        size = TypeAdapter(ByteSize).validate_python(text) if re.fullmatch(r"[\d.]+ ?\w+", text) else 0
     except ValidationError:
-        size = ByteSize(0)
+        size = 0
     if size <= 1:
         raise ValueError(f"{text!r} is no size. Write bytes, as in 90MB or 1.5GiB, or a share, as in 0.2 or 20%")
     return int(size)

@@ -18,8 +18,8 @@ from calibrant.quant.spec.matrices import to_matrices
 from calibrant.quant.spec.plan import Layer
 from calibrant.quant.spec.precision import BLOCKS4
 
-POSITIONS, OUTPUTS = 1024, 256
-ROUNDS = 8
+POSITIONS, OUTPUTS = 512, 64
+ROUNDS = 5
 # Error feedback hides the rest of the weights' noise.
 WEIGHT_NOISE_LEFT = 0.5
 # What an extra operator at run time must save of the error.

@@ -1,0 +1,95 @@
+"""The search on a generative model, given tables of costs."""
+
+import pytest
+from support.datasets import store_dataset
+from support.engine import Engine
+from support.generative import decoder, prompts
+
+from calibrant.config.gate import GateOptions
+from calibrant.config.metrics import find_metric
+from calibrant.config.quantization import CalibrationOptions, SearchOptions
+from calibrant.config.reading import SplitOptions
+from calibrant.data.generation.ports import find_generation
+from calibrant.data.split import Splits, split_data
+from calibrant.evaluate.reference import reference_outputs
+from calibrant.graph.signature import signature_of
+from calibrant.quant.calibrate.step import collect_statistics
+from calibrant.quant.fit.step import fit_layers
+from calibrant.quant.spec.choice import Choice
+from calibrant.search.costs import Costs, measure_costs
+from calibrant.search.sensitivity import measure_sensitivity
+from calibrant.search.step import choose_precisions
+from calibrant.store.graphs import get_graph
+from calibrant.store.objects import Store
+
+
+class Search:
+    def __init__(self, store):
+        self.store, gate = store, GateOptions()
+        self.engine = engine = Engine(store, decoder(merged=True), prompts(40))
+        generation = find_generation(signature_of(get_graph(store, engine.source)), {}, find_metric("auto")[1], None)
+        data = store_dataset(store, engine.source, engine.data)
+        splits = Splits.get(
+            store, split_data(store, data=data, evaluation=None, options=SplitOptions(), generation=generation)
+        )
+        self.rows, steps = splits.choosing, {"graph": engine.graph, "plan": engine.plan}
+        steps["statistics"] = collect_statistics(store, **steps, rows=splits.statistics, options=CalibrationOptions())
+        fit = fit_layers(store, **steps, target=engine.target, precision="auto", options=engine.options, rows=self.rows)
+        self.steps = steps | {"fit": fit}
+        self.reference = reference_outputs(
+            store, source=engine.source, rows=self.rows, outputs=gate.outputs, metric=gate.metric
+        )
+        self.sensitivity = measure_sensitivity(store, **self.steps, reference=self.reference, outputs=gate.outputs)
+        self.dense = [layer.name for layer in engine.planned.layers if layer.reads is not None]
+
+    def table(self, floats, integers, blocks, token=None):
+        times = {"floats": floats, "integers": integers, "blocks": blocks}
+        by_layer = {name: dict.fromkeys(self.dense, seconds) for name, seconds in times.items()}
+        return Costs(timed=True, **by_layer, conversions={}, dynamic={}, rest=0.01, token=token)
+
+    def choose(self, prompt, token, max_kl, **options):
+        """Each time is of a layer in float, in integers and in blocks. Gives the choice and the precisions in it."""
+        ref = choose_precisions(
+            self.store,
+            **self.steps,
+            reference=self.reference,
+            sensitivity=self.sensitivity,
+            costs=self.table(*prompt, self.table(*token)).put(self.store),
+            target=self.engine.target,
+            precision="auto",
+            gate=GateOptions(max_kl=max_kl),
+            options=SearchOptions(**options),
+        )
+        choice = Choice.get(self.store, ref)
+        assert next(trial for trial in choice.trials if trial.chosen).accepted
+        return choice, {choice.precisions[name] for name in self.dense}
+
+
+@pytest.fixture(scope="module")
+def search(tmp_path_factory):
+    return Search(Store(tmp_path_factory.mktemp("generating")))
+
+
+def test_a_little_time_is_not_worth_more_error_though_the_gate_would_allow_it(search):
+    times = {"prompt": (3, 1.99, 2), "token": (5, 0.999, 1), "max_kl": 0.1}
+    choice, precisions = search.choose(**times)
+    assert precisions == {"blocks8"} and len(choice.trials) == 1
+    assert search.choose(**times, error_price=1e-5)[1] <= {"static", "dynamic"}
+
+
+def test_much_time_is_worth_it(search):
+    assert search.choose((300, 50, 200), (5, 1, 1), 1)[1] <= {"static", "dynamic"}
+
+
+def test_a_prompt_is_not_read_more_slowly_than_in_float(search):
+    assert search.choose((1.9, 1.5, 2), (5, 1, 1), 0.1)[1] & {"static", "dynamic"}
+
+
+def test_a_prompt_and_a_token_each_cost_only_the_branch_that_they_take(search):
+    settings = {"rows": search.rows, "target": search.engine.target, "batch_size": None, "threads": 1, "machine": ""}
+    costs = Costs.get(search.store, measure_costs(search.store, **search.steps, **settings))
+    for kind in ("floats", "integers", "blocks"):
+        prompt, token = (
+            {name for name, seconds in getattr(each, kind).items() if seconds} for each in (costs, costs.token)
+        )
+        assert len(prompt) == len(token) == 5 and prompt | token == set(search.dense)
