@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# The oldest ONNX Runtime that emitted files must load in.
+OLDEST_RUNTIME = 1.20.1
 INSTALL = $(BIN)/python -m pip install --quiet --compile --constraint constraints.txt --editable
 
 .PHONY: demo test lint docs benchmark constraints
@@ -9,7 +11,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --compile --constraint constraint
 demo: $(VENV)/installed
 	$(BIN)/calibrant run conf/demo.yaml
 
-test: $(VENV)/installed-dev
+test: $(VENV)/installed-dev $(VENV)/oldest-runtime
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
@@ -38,3 +40,6 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev,openvino,dask]'
 	touch $@ $(VENV)/installed
+
+$(VENV)/oldest-runtime: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ onnxruntime==$(OLDEST_RUNTIME)

@@ -21,6 +21,7 @@ def run_job(job: Job) -> Result:
         try:
             try:
                 for_each_model(run, quantize_model)
+                registering.register_all(run)
             finally:
                 publishing.summarize(run)
             run.require_passed()

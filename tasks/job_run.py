@@ -30,6 +30,8 @@ class JobRun:
     """By model and target, as they end."""
     published: list[object] = field(default_factory=list)
     """The states of the `publish` tasks."""
+    registrations: dict[tuple[str, str], Callable[[], None]] = field(default_factory=dict)
+    """By model and target, those that wait for the whole job to pass."""
 
     def once(self, key: Hashable, find: Callable[[], Found]) -> Found:
         """Asks a hub or a registry once, so that the whole run sees the same answer."""

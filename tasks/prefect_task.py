@@ -10,11 +10,13 @@ from typing import Any, Concatenate, Generic, ParamSpec, cast
 from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
+from threadpoolctl import threadpool_limits
 
 from calibrant import progress
 from calibrant.errors import CalibrantError, hiding_credentials
 from calibrant.records import Ref
 from calibrant.runtime.heap import returning_memory
+from calibrant.runtime.machine import thread_limit
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.objects import Store
 from calibrant.store.steps import StepRecord, perform, step_key
@@ -86,7 +88,7 @@ class Step(Generic[Arguments]):
                     "A Dask worker has another version of Calibrant or its libraries. Install the same ones."
                 )
             store = ClaimingStore(home)
-            with returning_memory():
+            with returning_memory(), threadpool_limits(thread_limit()) if thread_limit() else nullcontext():
                 return perform(store, name, inputs, partial(make, store), maker, lasting)
 
         return work

@@ -39,14 +39,13 @@ def report_drift(lineage: Lineage, model: str, target: str) -> None:
 
 
 def register(lineage: Lineage, model: str, target: str, *, after: State[None]) -> None:
-    """Follows `publish`. A model that failed the gate is not registered, and the alias stays."""
+    """Follows `publish`, and leaves a passed model to `register_all`."""
     run = lineage.run
     outcome, name = run.outcomes[model, target], run.job.registered_name(model, target)
     if outcome.mlflow_run_id and (drift := lineage.artifacts.drift):
         run.tracker.call(log_drift, run_id=outcome.mlflow_run_id, drift=drift)
     if not (name and outcome.passed):
         return
-    progress.announce(lineage.task_run_name("register"))
 
     def register_model() -> None:
         """Registers the model, and gives it the alias if it is no worse than the serving one."""
@@ -55,9 +54,24 @@ def register(lineage: Lineage, model: str, target: str, *, after: State[None]) -
             registration = _register(run, outcome, name)
         run.outcomes[model, target] = outcome.model_copy(update={"registration": registration})
 
-    state = as_task(register_model, "register", lineage)(wait_for=[after], return_state=True)
-    state.result()
-    run.published.append(state)
+    def start() -> None:
+        progress.announce(lineage.task_run_name("register"))
+        state = as_task(register_model, "register", lineage)(wait_for=[after], return_state=True)
+        state.result()
+        run.published.append(state)
+
+    run.registrations[model, target] = start
+
+
+def register_all(run: JobRun) -> None:
+    """Like its files, a job's models go into service together or not at all."""
+    is_passed = run.result().passed
+    for pair, start in run.registrations.items():
+        if is_passed:
+            start()
+        else:
+            notes = (*run.outcomes[pair].notes, "It is not registered, as another model or target of the job failed.")
+            run.outcomes[pair] = run.outcomes[pair].model_copy(update={"notes": notes})
 
 
 def _register(run: JobRun, outcome: Outcome, name: str) -> Registration:

@@ -26,8 +26,10 @@ def export(
 
     A model that did not pass the gate is refused with exit code 3.
     """
+    from calibrant.config.addresses import refuse_address
     from calibrant.inspection import exporting
 
+    refuse_address(out or "", "--out")
     done = exporting.export(ref, opened_home(home), out and out.expanduser(), allow_failed=allow_failed)
     if done.warning:
         print(f"Warning: {printable(done.warning)}", file=sys.stderr)

@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from calibrant.config.addresses import refuse_address
 from calibrant.errors import InputError
 
 MAX_BYTES = 1 << 20
@@ -13,6 +14,7 @@ WORDS = {"true": True, "false": False, "null": None}
 
 
 def read_job_file(path: Path) -> dict[str, Any]:
+    refuse_address(path, "a job file")
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

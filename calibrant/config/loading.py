@@ -12,14 +12,16 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from calibrant.config.job import Job, model_title
+from calibrant.config.addresses import is_address, refuse_address
+from calibrant.config.job import IN_MEMORY, Job, model_title
 from calibrant.config.job_file import WORDS, parse_yaml, read_job_file
 from calibrant.config.schema import all_fields, kinds_of, nearest_key, section_of
 from calibrant.errors import InputError, redact
 
 # Settings of type `Path` are places too. These may be a URI, a glob or `module:function` instead.
 PLACES = {"model", "data", "eval", "reading.tokenizer", "reading.image.preprocessor"}
-NOT_A_PATH = re.compile(r"[a-z][a-z0-9]+:/.*|[\w.]+(?<!\.py):[\w.]+")
+SAMPLES = ("data", "eval")
+MODULE_FUNCTION = re.compile(r"[\w.]+(?<!\.py):[\w.]+")
 SHORT_KEYS = {"label": "reading.label", "metric": "gate.metric"}
 MISSING = {"model": "No model is named. Set `model` in the job file.", "data": "No samples are named. Give --data."}
 
@@ -31,7 +33,9 @@ def is_job_file(path: str | os.PathLike[str]) -> bool:
 
 
 def resolve_home(option: Path | None = None) -> Path:
-    return Path(os.path.expanduser(option or os.environ.get("CALIBRANT_HOME") or "artifacts")).resolve()  # noqa: PTH111
+    home = option or os.environ.get("CALIBRANT_HOME") or "artifacts"
+    refuse_address(home, "`home`")
+    return Path(os.path.expanduser(home)).resolve()  # noqa: PTH111
 
 
 def load_job(file: Path | None = None, *overrides: Mapping[str, Any]) -> Job:
@@ -99,13 +103,13 @@ def _setting(key: str, value: Any, folder: Path) -> Iterator[tuple[Key, Any]]:
     if timedelta in kinds and isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?", value):
         value = float(value)
     if key in PLACES or Path in kinds:
-        value = _locate(value, folder, may_be_glob=key in ("data", "eval"))
+        value = _locate(key, value, folder)
     yield tuple(key.split(".")), value
 
 
-def _locate(value: Any, folder: Path, *, may_be_glob: bool) -> Any:
+def _locate(key: str, value: Any, folder: Path) -> Any:
     if isinstance(value, list | tuple):
-        return [_locate(item, folder, may_be_glob=may_be_glob) for item in value]
+        return [_locate(key, item, folder) for item in value]
     if not isinstance(value, str | os.PathLike):
         return value
     text = os.path.expanduser(value)  # noqa: PTH111 (`Path.expanduser` raises on a name like ~draft.txt)
@@ -116,11 +120,22 @@ def _locate(value: Any, folder: Path, *, may_be_glob: bool) -> Any:
             f"{redact(text)} was given with a password or a query, which is never read. "
             "Download the file first, or for the hub set HF_TOKEN."
         )
+    refuse_address(value, f"`{key}`", _addresses_of(key))
+    if is_address(text):
+        return text
     if os.path.lexists(folder / text):
         return str(folder / text)
-    if NOT_A_PATH.fullmatch(text):
+    if key in SAMPLES and MODULE_FUNCTION.fullmatch(text):
         return text
-    return str(Path(glob.escape(str(folder)) if may_be_glob and glob.has_magic(text) else folder) / text)
+    return str(Path(glob.escape(str(folder)) if key in SAMPLES and glob.has_magic(text) else folder) / text)
+
+
+def _addresses_of(key: str) -> tuple[str, ...]:
+    if key in SAMPLES:
+        return (IN_MEMORY,)
+    if key not in PLACES:
+        return ()
+    return ("hf://",) if key.startswith("reading.") else ("hf://", "models:/", IN_MEMORY)
 
 
 def _describe(error: ErrorDetails) -> str:

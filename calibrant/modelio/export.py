@@ -25,6 +25,7 @@ from calibrant.store.objects import Store, sync
 ONE_FILE_LIMIT = 2**31 - 1
 # Runtimes map a weight in place if it starts on a page.
 PAGE = 4096
+COMMON_IR_VERSION = 10
 
 
 def write_model(store: Store, ref: Ref, out: Path) -> list[Path]:
@@ -74,6 +75,9 @@ def _layout(
     store: Store, model: onnx.ModelProto, name: str, data_name: str = "", *, apart: bool = False
 ) -> dict[str, list[Piece]]:
     _strip(model)
+    # Exporters stamp their own IR version, and a runtime refuses one that is newer than itself.
+    needed = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    model.ir_version = min(model.ir_version, max(needed, COMMON_IR_VERSION))
     whole = embed_weights(model, store.objects)
     if size_of(whole) < ONE_FILE_LIMIT and not apart:
         return {name: whole}

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from calibrant.config.addresses import refuse_address
 from calibrant.errors import InputError
 from calibrant.graph.constants import tensor_of
 from calibrant.graph.origins import METADATA_PREFIX, record_origins
@@ -44,6 +45,7 @@ class Located(NamedTuple):
 
 def find_model(uri: str) -> Located:
     """Of a model on the hub, just the files that are needed are downloaded."""
+    refuse_address(uri, "a model", (SCHEME,))
     if uri.startswith(SCHEME):
         return _from_the_hub(uri)
     path = Path(uri).expanduser().absolute()

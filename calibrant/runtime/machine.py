@@ -6,6 +6,7 @@ import re
 from functools import cache
 from pathlib import Path
 
+import joblib
 import numpy as np
 
 
@@ -27,7 +28,17 @@ def cpu_features() -> str:
     return " ".join([*levels.get("baseline", ()), *levels.get("found", ()), *products])
 
 
+@cache
+def cores() -> int:
+    """Those that this process may use, by its affinity and its container's quota."""
+    return int(joblib.cpu_count())
+
+
+def thread_limit() -> int:
+    """For libraries that count the machine's cores, not ours. It is 0, their own choice, where those are the same."""
+    return cores() if cores() < (os.cpu_count() or 1) else 0
+
+
 def machine() -> str:
     """Tells apart machines whose timings must not be shared."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{cpu_name()}, {cores} cores, {cpu_features()}"
+    return f"{cpu_name()}, {cores()} cores, {cpu_features()}"

@@ -10,6 +10,7 @@ import onnxruntime as ort
 
 from calibrant.arrays import Array
 from calibrant.records import Ref
+from calibrant.runtime.machine import thread_limit
 from calibrant.runtime.protocol import Kernel, Session
 from calibrant.store.objects import Store
 
@@ -35,7 +36,7 @@ def session_options(threads: int = 0, *, spin: bool = False) -> ort.SessionOptio
     """Default options, but for idle threads: spinning ones would take the cores from NumPy between runs."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = threads or thread_limit()
     if not spin:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

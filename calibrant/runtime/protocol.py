@@ -35,4 +35,6 @@ def load_runtime(name: str) -> Runtime:
 
 
 def open_model(path: Path, runtime: str, threads: int = 0, *, spin: bool = False) -> Session:
-    return load_runtime(runtime).open_model(path, threads, spin=spin)
+    from calibrant.runtime.machine import thread_limit
+
+    return load_runtime(runtime).open_model(path, threads or thread_limit(), spin=spin)

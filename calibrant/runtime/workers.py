@@ -1,18 +1,19 @@
 """Spreads a step's work over the cores."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from calibrant.runtime.machine import cores
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_CORES = os.cpu_count() or 1
 # Each worker holds a batch's activations or a layer's covariance.
-WORKERS = min(_CORES, 4)
-THREADS_EACH = _CORES // WORKERS
+MOST_WORKERS = 4
+WORKERS = min(cores(), MOST_WORKERS)
+THREADS_EACH = cores() // WORKERS
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

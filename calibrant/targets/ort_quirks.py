@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from calibrant.arrays import Floats
+from calibrant.arrays import Array, Floats
 from calibrant.graph.edit import Cursor, Editor, Operand
 from calibrant.graph.scopes import input_at, is_op, producer_of, sole_reader, walk
 
@@ -25,6 +25,22 @@ def dequantize_for_float(
 ) -> ir.Value:
     """It quantizes a float layer that reads a DequantizeLinear. Half the scale leaves a Mul between them."""
     return write("Mul", write("DequantizeLinear", integers, scale / 2, zero_point), factors * 2)
+
+
+def clip_bytes(write: Cursor, integers: ir.Value, low: Array, high: Array) -> ir.Value:
+    """Only its latest versions have Max and Min for uint8, and Clip takes no bound by channel.
+
+    QLinearAdd saturates, so moving a channel's bound to the type's end and back clips it.
+    """
+    top, zero = np.uint8(255), np.uint8(0)
+    if not (low.ndim or high.ndim):
+        return write("Clip", integers, low, high) if low > zero or high < top else integers
+    down_and_up = [(top - low, top), (low, zero)] if low.any() else []
+    up_and_down = [(top - high, zero), (high, top)] if (high < top).any() else []
+    for offset in down_and_up + up_and_down:
+        terms = [write("DequantizeLinear", term, 1.0, origin) for term, origin in ((integers, zero), offset)]
+        integers = write("QuantizeLinear", write("Add", *terms), 1.0, zero)
+    return integers
 
 
 def foldable_weight(write: Cursor, integers: ir.Value, scales: Floats) -> ir.Value:
@@ -49,6 +65,19 @@ def keep_from_gemm(node: ir.Node, opset: int) -> None:
 def drop_dilations(pool: ir.Node, *_: object) -> None:
     """It hands them to QLinearAveragePool, which refuses the attribute even when they are all 1."""
     pool.attributes.pop("dilations", None)
+
+
+def spell_out_depth_to_space(node: ir.Node, write: Cursor, *_: object) -> None:
+    """Its older versions have no DepthToSpace for uint8, so the node becomes the last step of its definition."""
+    block, is_dcr = node.attributes["blocksize"].as_int(), node.attributes.get_string("mode", "DCR") == "DCR"
+    sizes = write("Div", write("Shape", node.inputs[0]), [1, block * block, 1, 1])
+    order, perm = ([0, 4, 4, 1, 2, 3], [0, 3, 4, 1, 5, 2]) if is_dcr else ([0, 1, 4, 4, 2, 3], [0, 1, 4, 2, 5, 3])
+    blocks = write("Reshape", node.inputs[0], write("Gather", write("Concat", sizes, [block], axis=0), order))
+    node.op_type = "Reshape"
+    node.attributes.clear()
+    node.resize_inputs(2)
+    node.replace_input_with(0, write("Transpose", blocks, perm=perm))
+    node.replace_input_with(1, write("Mul", sizes, [1, 1, block, block]))
 
 
 def spell_out_resizes(editor: Editor) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from calibrant.arrays import Array
 from calibrant.config.gate import MetricOptions
 from calibrant.data.batch import Batch
-from calibrant.data.user_code import load_function, source_digest
+from calibrant.data.user_code import current_function
 from calibrant.errors import InputError, explain
 from calibrant.evaluate.metrics.intervals import bootstrap_interval
 from calibrant.evaluate.metrics.scorer import MetricChoice, MetricResult, Outputs, Scorer
@@ -28,7 +28,7 @@ class CustomScorer(Scorer):
 
     def __init__(self, choice: MetricChoice, layouts: Sequence[OutputLayout]) -> None:
         super().__init__(choice, layouts)
-        self._function = load_function(choice.name)
+        self._function = current_function(choice.name)[0]
         self._labels: list[Array] = []
 
     def add(self, batch: Batch, base: Outputs, other: Outputs) -> None:
@@ -74,7 +74,7 @@ class CustomScorer(Scorer):
 
 def metric_source(options: MetricOptions) -> str:
     """A digest of a custom metric's code, so that an edit to it is not answered from the store."""
-    return source_digest(options.name) if options.is_custom else ""
+    return current_function(options.name)[1] if options.is_custom else ""
 
 
 def _without_padding(label: Array, batch: Batch, row: int) -> Array:

@@ -15,7 +15,7 @@ from calibrant.quant.calibrate.probe import Probe
 from calibrant.quant.calibrate.statistics import Range, Statistics, Stream, put_ranges
 from calibrant.quant.spec.plan import Plan
 from calibrant.records import Ref
-from calibrant.runtime.workers import THREADS_EACH, WORKERS, in_parallel
+from calibrant.runtime.workers import MOST_WORKERS, THREADS_EACH, in_parallel
 from calibrant.store.objects import Store
 
 
@@ -30,8 +30,9 @@ def collect_statistics(
     observer = Observer(
         planned, probe, options.sampled_positions / len(dataset), generates=bool(dataset.source.outputs)
     )
+    # Shards take turns at the batches, so every machine must cut the same ones, whatever its cores.
     fitting = (
-        options.memory_limit_mb * 2**20 // (WORKERS * _row_bytes(store, graph, probe, dataset))
+        options.memory_limit_mb * 2**20 // (MOST_WORKERS * _row_bytes(store, graph, probe, dataset))
         if dataset.batched
         else 1
     )

@@ -7,7 +7,7 @@ from calibrant.arrays import Array
 from calibrant.graph.edit import Cursor
 from calibrant.quant.spec.encoding import TOP, Encoding
 from calibrant.quant.spec.plan import Clamp, Variable
-from calibrant.targets.ort_quirks import dequantize_for_float
+from calibrant.targets.ort_quirks import clip_bytes, dequantize_for_float
 
 
 def by_channel(variable: Variable, figures: Array) -> Array:
@@ -53,8 +53,7 @@ def clamp_integers(
 ) -> ir.Value:
     """Applies what the range does not already imply of a Relu or Clip."""
     if clamp is not None:
-        for op, bound, implied in (("Max", clamp.low, 0), ("Min", clamp.high, TOP)):
-            levels = np.clip(np.rint((bound - encoding.shifts) / encoding.channel_scales) + encoding.zero_point, 0, TOP)
-            if (levels != implied).any():
-                integers = write(op, integers, by_channel(variable, levels.astype(np.uint8)))
+        levels = (np.rint((bound - encoding.shifts) / encoding.channel_scales) for bound in (clamp.low, clamp.high))
+        low, high = (np.clip(each + encoding.zero_point, 0, TOP).astype(np.uint8) for each in levels)
+        integers = clip_bytes(write, integers, by_channel(variable, low), by_channel(variable, high))
     return integers

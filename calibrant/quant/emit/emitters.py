@@ -84,7 +84,8 @@ def _integer_matmul(site: Site, weight: HeldWeight, integers: ir.Value, eight_bi
 def _integer_conv(site: Site, weight: HeldWeight, integers: ir.Value, source: Scales, result: Scales) -> None:
     scales = weight.rounded.scales * site.gain
     bias = np.clip(np.rint(site.bias / (scales.astype(np.float64) * source.scale)), INT32.min, INT32.max)
-    operands: list[Operand] = [integers, *source, weight.integers, scales, np.int8(0), *result, bias.astype(np.int32)]
+    zeros = np.zeros(scales.shape, np.int8)
+    operands: list[Operand] = [integers, *source, weight.integers, scales, zeros, *result, bias.astype(np.int32)]
     site.node.op_type = "QLinearConv"
     site.node.resize_inputs(len(operands))
     for index, operand in enumerate(operands):

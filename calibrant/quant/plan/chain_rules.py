@@ -13,7 +13,7 @@ from calibrant.graph.scopes import input_at, is_op
 from calibrant.quant.plan.layers import clamped, name_of
 from calibrant.quant.spec.encoding import Scales
 from calibrant.quant.spec.plan import ChainOp
-from calibrant.targets.ort_quirks import drop_dilations
+from calibrant.targets.ort_quirks import drop_dilations, spell_out_depth_to_space
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,8 @@ RULES = {
     "concat": Rule(("Concat",), "stacked", _is_along_channels, "all"),
     "join": Rule(("Concat",), "mixed", reads="all"),
     "split": Rule(("Split",), "stacked", _is_along_channels),
-    "shuffle": Rule(
-        ("Split", "Slice", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Gather", "DepthToSpace"), "mixed"
-    ),
+    "shuffle": Rule(("Split", "Slice", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Gather"), "mixed"),
+    "unfold": Rule(("DepthToSpace",), "mixed", emit=spell_out_depth_to_space),
     "branch": Rule(("If",), "same", reads="ports"),
     "carry": Rule(("Loop", "Scan"), "same", reads="ports", from_float=1),
 }

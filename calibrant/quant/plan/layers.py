@@ -132,9 +132,10 @@ def _conv(node: ir.Node) -> Iterator[Layer]:
 
 
 def _conv_transpose(node: ir.Node) -> Iterator[Layer]:
-    if weight_shape(node.inputs[1]):
-        # With groups, one index on axis 1 is a different output channel in each group.
-        yield _layer(node, 1, "stored", 1 if node.attributes.get_int("group", 1) == 1 else 0, limit=NO_KERNEL)
+    if shape := weight_shape(node.inputs[1]):
+        # TensorRT wants scales along the output channels: axis 1, or in a depthwise weight axis 0.
+        is_depthwise = shape[:2] == (node.attributes.get_int("group", 1), 1)
+        yield _layer(node, 1, "stored", 0 if is_depthwise else 1, limit=NO_KERNEL)
 
 
 def _recurrent(node: ir.Node) -> Iterator[Layer]:

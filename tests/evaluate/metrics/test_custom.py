@@ -1,3 +1,6 @@
+import sys
+from types import ModuleType
+
 import numpy as np
 import pytest
 from support.gate import Trial, normal
@@ -42,3 +45,18 @@ def test_a_broken_custom_metric_is_bad_input(store, module, body, message):
 
 def test_an_edit_to_a_custom_metric_changes_its_digest(module):
     assert metric_source(MetricOptions(**module("1"))) != metric_source(MetricOptions(**module("22")))
+
+
+def test_a_metric_that_was_edited_since_its_import_runs_its_new_code(store, module):
+    scores = [classifier(store, metric=module(body)).accuracy().metric.base for body in ("1", "2")]
+    assert scores == [1, 2]
+
+
+def test_no_stored_result_answers_for_a_function_of_a_notebook(monkeypatch):
+    notebook = ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    digests = set()
+    for score in (1, 2):
+        exec(f"def error(outputs, labels): return {score}", vars(notebook))
+        digests.add(metric_source(MetricOptions(name="__main__:error", direction="lower")))
+    assert len(digests) == 2

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.engine import Engine, graph_of, normal, uneven
 from support.graphs import operators
+from support.oldest_runtime import assert_runs_in_oldest
 
 from calibrant.quant.plan.chain_rules import RULES, Rule
 from calibrant.runtime.ort import optimized_graph
@@ -48,6 +49,7 @@ CHAINS = {
     "reflecting Pad": ('h = Pad<mode="reflect">(a, pads)', 8, {"pads": [0, 0, 1, 1] * 2}),
     "Resize": ('h = Resize(a, "", scales)', 8, {"scales": TWICE}),
     "DepthToSpace": ("h = DepthToSpace<blocksize=2>(a)", 2, {}),
+    "DepthToSpace by channel": ('h = DepthToSpace<blocksize=2, mode="CRD">(a)', 2, {}),
     "channel shuffle": (
         "g = Reshape(a, groups)  t = Transpose<perm=[0,2,1,3,4]>(g)  h = Reshape(t, merged)",
         8,
@@ -88,6 +90,11 @@ def test_a_chain_is_quantized_once_and_every_conv_is_an_integer_kernel(store, na
     assert emitted.agreement() > 40
     for weight in ("w", "v"):
         assert engine.emit(**{weight: "weights"}).sqnr() > 27
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_runs_in_the_oldest_runtime(store, name):
+    assert_runs_in_oldest(engine_of(store, *CHAINS[name]).emit())
 
 
 @pytest.mark.parametrize("name", BREAKS)
