@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from calibrant.errors import CalibrantError, GateError, InputError
 
 if TYPE_CHECKING:
-    from calibrant.api import quantize
+    from calibrant.api import check, quantize
     from calibrant.results import Result
 
-__all__ = ["CalibrantError", "GateError", "InputError", "Result", "quantize"]
+__all__ = ["CalibrantError", "GateError", "InputError", "Result", "check", "quantize"]
 
 # These libraries read their switches when they are imported, and child processes inherit them.
 os.environ.update(

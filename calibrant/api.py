@@ -53,15 +53,44 @@ def quantize(
         GateError: The model did not pass. Its `result` has the figures.
         CalibrantError: The base of both, and any other failure of the run.
     """
+    named = {"label": label, "metric": metric, "target": target, "precision": precision, "out": out, "home": home}
+    return _run({"model": model, "data": data, "eval": eval}, named | {"max_size": max_size}, settings, check=check)
+
+
+def check(
+    model: "Place | onnx.ModelProto",
+    candidate: "Place | onnx.ModelProto",
+    data: object = None,
+    *,
+    label: str | None = None,
+    metric: str | None = None,
+    target: str | Sequence[str] | None = None,
+    out: Place | None = None,
+    home: Place | None = None,
+    settings: Mapping[str, Any] | None = None,
+    check: bool = True,
+) -> Result:
+    """Runs the flow of `calibrant check`: puts any quantizer's model through the gate, on all rows of `data`.
+
+    The arguments, the result and the errors are those of `quantize`.
+    """
+    named = {"label": label, "metric": metric, "target": target, "out": out, "home": home}
+    return _run({"model": model, "candidate": candidate, "data": data}, named, settings, check=check)
+
+
+def _run(
+    given: dict[str, object], named: Mapping[str, object], settings: Mapping[str, Any] | None, *, check: bool
+) -> Result:
+    """`given` are the arguments that may be objects in memory."""
+    model = given["model"]
     file = Path(model) if isinstance(model, str | os.PathLike) and is_job_file(model) else None
-    given = {"model": None if file else model, "data": data, "eval": eval}
+    given = given | {"model": None if file else model}
     in_memory = {key: value for key, value in given.items() if not isinstance(value, str | os.PathLike | None)}
-    named = given | dict.fromkeys(in_memory, IN_MEMORY) | {"max_size": max_size}
-    named |= {"label": label, "metric": metric, "target": target, "precision": precision, "out": out, "home": home}
+    named = {**given, **dict.fromkeys(in_memory, IN_MEMORY), **named}
     job = load_job(file, settings or {}, {key: value for key, value in named.items() if value is not None})
     with ExitStack() as stack:
-        if "model" in in_memory:
-            in_memory["model"] = stack.enter_context(_saved(model, job.home))
+        for key in in_memory.keys() & {"model", "candidate"}:
+            in_memory[key] = stack.enter_context(_saved(in_memory[key], job.home))
         try:
             return launch(job, in_memory)
         except GateError as error:

@@ -22,7 +22,7 @@ class StepUse(Record):
 
 class Check(Record):
     name: str
-    """Such as `kl`, `sqnr`, `worst_rows`, `agreement`, `finite`, `shape`, `in_use`, `metric`, `int8_share`, `speed`."""
+    """Such as `kl`, `sqnr`, `worst_rows`, `ruined_row`, `finite`, `metric`, `in_use`, `int8_share` or `speed`."""
     passed: bool
     gated: bool = True
     """False for a figure that is only reported."""

@@ -19,8 +19,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Inputs:
+    model: str
     source: Ref
     splits: "Splits"
+
+
+@dataclass(frozen=True)
+class Candidate(Inputs):
+    """What a check reads."""
+
+    emitted: Ref
 
 
 @dataclass(frozen=True)
@@ -55,10 +63,17 @@ class Quantized:
 
 def read_inputs(steps: "Steps", job: Job, model: str) -> Inputs:
     source = steps.load_model(model=model)
+    if job.candidate:
+        emitted = steps.load_candidate(source=source, candidate=job.candidate)
+        name, spec = ("load-eval", job.eval) if job.eval else ("load-data", job.data)
+        data = steps.padding(source=source, rows=steps.load_data(name, source=source, model=model, spec=spec))
+        splits = steps.split(source=source, model=model, data=data, evaluation=None, options=None)
+        return Candidate(model, source, splits, emitted)
     data = steps.padding(source=source, rows=steps.load_data(source=source, model=model, spec=job.data))
     evaluation = steps.load_data("load-eval", source=source, model=model, spec=job.eval) if job.eval else None
     evaluation = evaluation and steps.padding("eval-padding", source=source, rows=evaluation)
-    return Inputs(source, steps.split(source=source, model=model, data=data, evaluation=evaluation, options=job.split))
+    splits = steps.split(source=source, model=model, data=data, evaluation=evaluation, options=job.split)
+    return Inputs(model, source, splits)
 
 
 def calibrate(steps: "Steps", job: Job, inputs: Inputs, passes: Sequence[str]) -> Calibrated:
@@ -74,14 +89,16 @@ def calibrate(steps: "Steps", job: Job, inputs: Inputs, passes: Sequence[str]) -
         if job.max_size is not None
     }
     started = [
-        steps.reference.start(name, source=source, rows=rows, outputs=job.gate.outputs, metric=job.gate.metric)
+        steps.reference(name, model=inputs.model, source=source, rows=rows)
         for name, rows in (("choosing-reference", splits.choosing), ("reference", splits.gate))
     ]
     choosing_reference, gate_reference = (wait() for wait in started)
     graph = steps.check_passes(source=source, passes=rewritten, rows=splits.statistics)
     shards = steps.calibrate(graph=graph, plan=plan, rows=splits.statistics, options=job.calibration)
     statistics = steps.merge_statistics(shards=shards)
-    return Calibrated(source, splits, graph, plan, statistics, choosing_reference, gate_reference, size_limits)
+    return Calibrated(
+        inputs.model, source, splits, graph, plan, statistics, choosing_reference, gate_reference, size_limits
+    )
 
 
 def prepare(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) -> Prepared:
@@ -141,10 +158,24 @@ def quantize(steps: "Steps", job: Job, calibrated: Calibrated, prepared: Prepare
 
 
 def judge(steps: "Steps", job: Job, calibrated: Calibrated, quantized: Quantized, target: Target) -> Ref:
-    source, emitted, rows = calibrated.source, quantized.emitted, calibrated.splits.gate
-    accuracy = steps.accuracy(emitted=emitted, reference=calibrated.gate_reference, target=target)
-    in_use = try_in_use(steps, job, emitted, calibrated.gate_reference, target)
+    emitted, rows = quantized.emitted, calibrated.splits.gate
     depth = steps.depth(graph=calibrated.graph, emitted=emitted, plan=calibrated.plan, fit=quantized.fit, rows=rows)
+    return _gate(steps, job, calibrated, target, calibrated.gate_reference, emitted, quantized.coverage, depth)
+
+
+def _gate(
+    steps: "Steps",
+    job: Job,
+    inputs: Inputs,
+    target: Target,
+    reference: Ref,
+    emitted: Ref,
+    coverage: Ref,
+    depth: Ref | None = None,
+) -> Ref:
+    source, rows = inputs.source, inputs.splits.gate
+    accuracy = steps.accuracy(emitted=emitted, reference=reference, target=target)
+    in_use = try_in_use(steps, job, emitted, reference, target)
     timing = steps.speed(
         source=source,
         emitted=emitted,
@@ -163,7 +194,7 @@ def judge(steps: "Steps", job: Job, calibrated: Calibrated, quantized: Quantized
         in_use=in_use,
         depth=depth,
         timing=timing,
-        coverage=quantized.coverage,
+        coverage=coverage,
         options=job.gate,
     )
 
@@ -171,6 +202,13 @@ def judge(steps: "Steps", job: Job, calibrated: Calibrated, quantized: Quantized
 def try_in_use(steps: "Steps", job: Job, emitted: Ref, reference: Ref, target: Target) -> Ref:
     is_unread = job.reading.padded_outputs == "unread" or "skip-padded-outputs" in job.passes.extra
     return steps.in_use(emitted=emitted, reference=reference, runtime=target.runtime, padded_outputs=not is_unread)
+
+
+def check(steps: "Steps", job: Job, candidate: Candidate, target: Target) -> None:
+    """The gate alone, for a model that was quantized elsewhere."""
+    reference = steps.reference(model=candidate.model, source=candidate.source, rows=candidate.splits.gate)()
+    coverage = steps.file_coverage("coverage", source=candidate.source, emitted=candidate.emitted, target=target)
+    _gate(steps, job, candidate, target, reference, candidate.emitted, coverage)
 
 
 def reach_verdict(steps: "Steps", job: Job, calibrated: Calibrated, target: Target, *, retry: bool = True) -> None:

@@ -30,6 +30,9 @@ def step_names(job: Job) -> dict[str, list[str]]:
     for passes, targets in pass_lists(job).items():
         for target in targets:
             steps: Any = _StandIn(names[target.name])
-            calibrated = dag.calibrate(steps, job, dag.read_inputs(steps, job, job.model[0]), passes)
-            dag.reach_verdict(steps, job, calibrated, target, retry=False)
+            inputs = dag.read_inputs(steps, job, job.model[0])
+            if isinstance(inputs, dag.Candidate):
+                dag.check(steps, job, inputs, target)
+            else:
+                dag.reach_verdict(steps, job, dag.calibrate(steps, job, inputs, passes), target, retry=False)
     return names

@@ -11,12 +11,13 @@ from calibrant.data.dataset import Dataset
 from calibrant.data.generation.ports import find_generation, generates
 from calibrant.data.load import data_digest, load_data, locate_data
 from calibrant.data.padding import settle_padding
-from calibrant.data.prepare.companions import Companions
+from calibrant.data.prepare.companions import Companions, read_settings
 from calibrant.data.split import Splits, split_data
 from calibrant.data.stored import StoredRows
 from calibrant.data.user_code import names_function
-from calibrant.errors import CalibrantError
+from calibrant.errors import CalibrantError, redact
 from calibrant.evaluate.metrics.custom import metric_source
+from calibrant.gate.candidate import load_candidate
 from calibrant.graph.missing_values import data_signature
 from calibrant.graph.signature import Signature
 from calibrant.modelio.destination import check_destination
@@ -43,6 +44,12 @@ class InputSteps:
         self._lineage.notes.extend(_find_model(self._run, model).notes + _describe(self._run, source)[1])
         return source
 
+    def load_candidate(self, *, source: Ref, candidate: str) -> Ref:
+        step = Step(self._lineage, "load-candidate", load_candidate, identify=_candidate_content, local=True)
+        loaded = step(source=source, path=_find_model(self._run, candidate, "candidate").path)
+        self._lineage.notes.append(f"The candidate is {redact(candidate)}.")
+        return loaded
+
     def load_data(self, name: str = "load-data", /, *, source: Ref, model: str, spec: str) -> Ref:
         run, job = self._run, self._run.job
         beside = _beside(run, model)
@@ -62,7 +69,16 @@ class InputSteps:
         signature, outputs = _describe(self._run, source)[0], self._run.job.reading.padded_outputs
         return Step(self._lineage, name, settle_padding)(source=source, signature=signature, rows=rows, outputs=outputs)
 
-    def split(self, *, source: Ref, model: str, data: Ref, evaluation: Ref | None, options: SplitOptions) -> Splits:
+    def _is_multi_label(self, model: str) -> bool:
+        def read() -> bool:
+            settings = read_settings(Companions(_beside(self._run, model), self._run.job.reading).model_settings)
+            return settings.get("problem_type") == "multi_label_classification"
+
+        return self._run.once(("multi-label", model), read)
+
+    def split(
+        self, *, source: Ref, model: str, data: Ref, evaluation: Ref | None, options: SplitOptions | None
+    ) -> Splits:
         run, reading, generation = self._run, self._run.job.reading, None
         if generates(signature := _describe(run, source)[0], Dataset(run.store, data)):
             settings = run.once(
@@ -104,6 +120,10 @@ def _model_content(arguments: dict[str, Any]) -> dict[str, object]:
     return content
 
 
+def _candidate_content(arguments: dict[str, Any]) -> dict[str, object]:
+    return _model_content(arguments) | {"source": arguments["source"]}
+
+
 def _load_data(store: Store, *, source: Ref, samples: GivenData, options: ReadOptions, metric: str) -> Ref:
     """Reads the samples into rows that the source model can run."""
     data, model = samples.data, samples.model
@@ -140,6 +160,7 @@ def _check_job(run: JobRun) -> None:
         load_runtime(load_target(name).runtime)
     if outs := [(model, out) for model in job.model for target in job.target if (out := job.out_of(model, target))]:
         read = [path for model in job.model for path in model_files(_model_path(run, model))]
+        read += model_files(_find_model(run, job.candidate, "candidate").path) if job.candidate else []
         for spec in (job.data, job.eval):
             if spec and spec != IN_MEMORY and not names_function(spec):
                 read += locate_data(spec, options=job.reading)
@@ -156,9 +177,9 @@ def _model_path(run: JobRun, model: str) -> Path:
     return _find_model(run, model).path
 
 
-def _find_model(run: JobRun, model: str) -> Located:
+def _find_model(run: JobRun, model: str, role: str = "model") -> Located:
     if model == IN_MEMORY:
-        return Located(Path(str(run.in_memory["model"])))
+        return Located(Path(str(run.in_memory[role])))
     if _is_registered(model):
         return run.once(model, lambda: find_model(str(run.tracker.call(fetch_model, uri=model))))
     return run.once(model, lambda: find_model(model))

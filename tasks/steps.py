@@ -1,6 +1,7 @@
 """Every step that the DAG can call. An attribute's name, with hyphens, is its step's unless the call gives another."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from calibrant.config.quantization import CalibrationOptions, SearchOptions
@@ -8,7 +9,7 @@ from calibrant.data.dataset import Dataset
 from calibrant.evaluate.metrics.custom import metric_source
 from calibrant.evaluate.reference import Reference, reference_outputs
 from calibrant.gate.accuracy import measure_accuracy
-from calibrant.gate.coverage import measure_coverage
+from calibrant.gate.coverage import measure_coverage, measure_file_coverage
 from calibrant.gate.depth import measure_depth
 from calibrant.gate.drift import measure_drift
 from calibrant.gate.in_use import try_in_use
@@ -48,7 +49,6 @@ class Steps(InputSteps):
         self.run_pass = Step(lineage, "pass", run_pass, identify=_with_pass_version)
         self.plan = Step(lineage, "plan", plan_layers)
         self.size_limit = Step(lineage, "size-limit", limit_size)
-        self.reference = Step(lineage, "reference", reference_outputs)
         self.check_passes = Step(lineage, "check-passes", check_passes)
         self.merge_statistics = Step(lineage, "merge-statistics", merge_statistics)
         self.fit = Step(lineage, "fit", fit_layers)
@@ -58,11 +58,19 @@ class Steps(InputSteps):
         self.emit = Step(lineage, "emit", emit)
         self.coverage = Step(lineage, "coverage", measure_coverage)
         self.in_use = Step(lineage, "in-use", try_in_use)
+        self.file_coverage = Step(lineage, "coverage", measure_file_coverage)
         self.depth = Step(lineage, "depth", measure_depth)
         self.speed = Step(lineage, "speed", measure_speed, lasting=speed_passed, local=True)
         self.verdict = Step(lineage, "verdict", judge)
         self.calibrate_serving = Step(lineage, "calibrate-serving", collect_statistics)
         self.drift = Step(lineage, "drift", measure_drift)
+
+    def reference(self, name: str = "reference", /, *, model: str, source: Ref, rows: Ref) -> Callable[[], Ref]:
+        """Starts the step, and gives a function that waits for it."""
+        gate = self._run.job.gate
+        return Step(self._lineage, name, reference_outputs).start(
+            source=source, rows=rows, outputs=gate.outputs, metric=gate.metric, multi_label=self._is_multi_label(model)
+        )
 
     def calibrate(self, *, graph: Ref, plan: Ref, rows: Ref, options: CalibrationOptions) -> list[Ref]:
         count = self._shards(len(Dataset(self._run.store, rows)))

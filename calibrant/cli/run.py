@@ -1,7 +1,12 @@
 """`calibrant run`."""
 
+from typing import TYPE_CHECKING
+
 from calibrant.cli import job_options as option
 from calibrant.cli.options import Home, Json
+
+if TYPE_CHECKING:
+    from calibrant.config.job import Job
 
 
 def run(
@@ -24,7 +29,10 @@ def run(
     """
     named = {"data": data, "eval": evaluation, "label": label, "metric": metric, "target": target}
     job = option.job_from(source, assignments, **named, precision=precision, max_size=max_size, out=out, home=home)
+    launch_and_print(job, as_json=as_json)
 
+
+def launch_and_print(job: "Job", *, as_json: bool) -> None:
     from calibrant.cli.summary import print_result
     from calibrant.cli.terminal import only_our_output, progress_bars
     from calibrant.errors import GateError

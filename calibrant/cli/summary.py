@@ -47,7 +47,7 @@ def _lines(outcome: Outcome, job: Job) -> Iterator[tuple[str, str]]:
     yield from (("try", advice) for advice in outcome.advice)
     yield "steps", f"{len(outcome.steps) - reused} run, {reused} reused"
     home = "" if job.home == resolve_home() else f" --home {shlex.quote(str(job.home))}"
-    if outcome.passed:
+    if outcome.passed and (outcome.out or not job.candidate):
         written = outcome.out and str(outcome.out.resolve())
         yield "model", written or f"not written; give --out FILE, or load {outcome.model_uri} from MLflow"
     if outcome.registration:

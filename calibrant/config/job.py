@@ -31,6 +31,8 @@ class Job(Section):
     """Samples to calibrate on: a file, a folder, a glob or `module:function`."""
     eval: str | None = Field(default=None, min_length=1)
     """Samples for the gate. Without them, a part of `data` is held out."""
+    candidate: str | None = Field(default=None, min_length=1)
+    """A quantized model to judge in place of making one, on all of `eval` or else of `data`: `calibrant check`."""
     target: tuple[str, ...] = Field(default=("ort-cpu",), min_length=1)
     """The runtime to write the model for. In a list, those with the same passes share the calibration."""
     precision: PrecisionSetting = "auto"
@@ -71,6 +73,12 @@ class Job(Section):
         for key, names in (("model", self.model), ("target", self.target)):
             if self.out and len(names) > 1 and f"{{{key}}}" not in str(self.out):
                 raise ValueError(f"With several {key}s, `out` needs `{{{key}}}` in it, as in int8-{{{key}}}.onnx")
+        return self
+
+    @model_validator(mode="after")
+    def _one_source_for_a_candidate(self) -> Self:
+        if self.candidate and len(self.model) > 1:
+            raise ValueError("A candidate is checked against one model, but the job names several")
         return self
 
     @model_validator(mode="after")

@@ -33,10 +33,18 @@ class Splits(Document):
 
 
 def split_data(
-    store: Store, *, data: Ref, evaluation: Ref | None, options: SplitOptions, generation: Generation | None = None
+    store: Store,
+    *,
+    data: Ref,
+    evaluation: Ref | None,
+    options: SplitOptions | None,
+    generation: Generation | None = None,
 ) -> Ref:
-    """The rows that calibration reads, those that the search reads, and those that only the gate sees."""
-    if generation:
+    """The rows that calibration reads, those that the search reads, and those that only the gate sees.
+
+    Without options, nothing is calibrated and the gate gets all of the data.
+    """
+    if generation and options:
         usual = {
             key: most for key, most in WHEN_GENERATING.items() if getattr(options, key) == getattr(SplitOptions(), key)
         }
@@ -44,23 +52,14 @@ def split_data(
     stored = StoredRows.get(store, data)
     judged = StoredRows.get(store, evaluation) if evaluation else stored
     notes = list(dict.fromkeys(stored.notes + judged.notes))
-    rows = get_index(store, stored)
     if judged.has_queries:
-        _require_queries(get_index(store, judged), MIN_GATE_ROWS + (not evaluation))
-    if evaluation:
-        _check_column_order(stored, judged)
-        rows, gate = _keep_apart(rows, get_index(store, judged), options, notes)
+        _require_queries(get_index(store, judged), MIN_GATE_ROWS + bool(options and not evaluation))
+    if options:
+        statistics, choosing, gate = _divide(store, stored, judged if evaluation else None, options, notes)
     else:
-        _require(rows, MIN_GATE_ROWS + 1, "The data", "Add rows: a hundred or more is best.")
-        rows, gate = _hold_out(rows, rows, options)
-    if (distinct := _distinct(rows)) < FEW_CALIBRATION_ROWS:
-        found = (
-            "All calibration rows are the same"
-            if distinct == 1 < len(rows)
-            else f"Only {distinct} distinct rows are left for calibration"
-        )
-        notes.append(f"{found}, so ranges may not hold on new inputs. A hundred or more varied rows is best.")
-    statistics, choosing = _calibration_splits(rows, options, notes)
+        gate = get_index(store, judged)
+        _require(gate, MIN_GATE_ROWS, "The data", "Add rows: a hundred or more is best.")
+        statistics = choosing = gate[:0]
 
     def select(source: StoredRows, index: Array, steps: int = 0) -> Ref:
         own = generation and generation.model_copy(
@@ -78,6 +77,26 @@ def split_data(
         gate=select(judged, gate),
         notes=tuple(notes),
     ).put(store)
+
+
+def _divide(
+    store: Store, stored: StoredRows, judged: StoredRows | None, options: SplitOptions, notes: list[str]
+) -> tuple[Array, Array, Array]:
+    rows = get_index(store, stored)
+    if judged:
+        _check_column_order(stored, judged)
+        rows, gate = _keep_apart(rows, get_index(store, judged), options, notes)
+    else:
+        _require(rows, MIN_GATE_ROWS + 1, "The data", "Add rows: a hundred or more is best.")
+        rows, gate = _hold_out(rows, rows, options)
+    if (distinct := _distinct(rows)) < FEW_CALIBRATION_ROWS:
+        found = (
+            "All calibration rows are the same"
+            if distinct == 1 < len(rows)
+            else f"Only {distinct} distinct rows are left for calibration"
+        )
+        notes.append(f"{found}, so ranges may not hold on new inputs. A hundred or more varied rows is best.")
+    return *_calibration_splits(rows, options, notes), gate
 
 
 def _check_column_order(stored: StoredRows, judged: StoredRows) -> None:

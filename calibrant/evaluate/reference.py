@@ -89,7 +89,14 @@ def _map_array(file: BinaryIO) -> Array:
 
 
 def reference_outputs(
-    store: Store, *, source: Ref, rows: Ref, outputs: OutputOptions, metric: MetricOptions, most_rows: int | None = None
+    store: Store,
+    *,
+    source: Ref,
+    rows: Ref,
+    outputs: OutputOptions,
+    metric: MetricOptions,
+    most_rows: int | None = None,
+    multi_label: bool = False,
 ) -> Ref:
     """Runs the source model on the rows, stores its outputs and decides how each is judged."""
     dataset = Dataset(store, rows)
@@ -123,10 +130,15 @@ def reference_outputs(
     scored = choice.output if choice and choice.scorer.reads_classes else None
     if limit < len(dataset):
         notes += (f"Measured on {limit} of {len(dataset)} rows: raise gate.outputs.disk_limit_mb to use more.",)
+    floats = [seen for seen in evidence if seen.is_float]
+    heads = [seen for seen in floats if seen.looks_like_scores or seen.name == scored] or floats[:1]
+    tagged = {seen.name: "multi-label in config.json" for seen in heads if multi_label}
+    if choice and choice.scorer.reads_tags:
+        tagged[choice.output] = "scored as tags by the metric"
     layouts = tuple(
         _generated(seen)
         if dataset.source.outputs
-        else seen.layout(outputs.kinds.get(seen.name), labelled=seen.name == scored)
+        else seen.layout(outputs.kinds.get(seen.name), labelled=seen.name == scored, tagged=tagged.get(seen.name, ""))
         for seen in evidence
     )
     return Reference(

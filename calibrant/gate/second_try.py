@@ -27,7 +27,9 @@ def safer_search(store: Store, *, choice: Ref, verdict: Ref, options: SearchOpti
     judged = Verdict.get(store, verdict)
     failed = {check.name for check in judged.checks if check.is_failure}
     chosen = next((trial for trial in Choice.get(store, choice).trials if trial.chosen), None)
-    if not (failed and failed <= INACCURATE and chosen and chosen.accepted and chosen.budget_share):
+    if not (
+        failed & INACCURATE and failed <= INACCURATE | {"in_use"} and chosen and chosen.accepted and chosen.budget_share
+    ):
         return None
     found = judged.budget_share
     shrink = min(SAFER, options.margin / found) if found and found < math.inf else SAFER

@@ -26,8 +26,8 @@ def render_report(store: Store, outcome: Outcome) -> str:
 
 def render_page(run: Account) -> str:
     plan, choice = run.document(Plan, run.made.plan), run.choice
-    assert plan and choice
-    precisions = {layer.node: choice.precisions[layer.name] for layer in plan.layers}
+    # A checked candidate has neither.
+    precisions = {layer.node: choice.precisions[layer.name] for layer in plan.layers} if plan and choice else {}
     template = _environment().get_template("report.html")
     return template.render(
         run=run,
@@ -37,12 +37,12 @@ def render_page(run: Account) -> str:
         depth=run.document(Depth, run.made.depth),
         memory=[run.document(MemoryPlan, ref) for ref in (run.made.plan_memory_fp32, run.made.plan_memory_int8)],
         precisions={each: each.meaning for each in Precision},
-        layer_counts=Counter(choice.precisions.values()),
+        layer_counts=Counter(choice.precisions.values() if choice else ()),
         depth_chart=figures.depth_chart(run.layers),
         sensitivity_chart=figures.sensitivity_chart(run.layers),
         range_chart=figures.range_chart(run.scales),
-        search_chart=figures.search_chart(choice.trials),
-        graph=drawing.draw(run.graph(run.float_graphs[-1][1]).graph, precisions),
+        search_chart=figures.search_chart(choice.trials if choice else ()),
+        graph=drawing.draw(run.graph(run.float_graphs[-1][1]).graph, precisions) if choice else None,
     )
 
 

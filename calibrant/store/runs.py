@@ -40,6 +40,8 @@ class Artifacts:
     @classmethod
     def of(cls, steps: Iterable[StepUse]) -> Self:
         made = {use.name: use.artifact for use in steps}
+        if "load-candidate" in made:  # It stands where the emitted model would.
+            made["emit"] = made["load-candidate"]
         return cls(*(made.get(field.name.replace("_", "-")) for field in fields(cls)))
 
     @property
