@@ -167,7 +167,7 @@ class _Survey:
     left: list[Feeds] = field(default_factory=list)
     shortest: Feeds = field(default_factory=dict)
     hides_tokens: bool = False
-    """Whether other tokens than the pad token stand under the mask, as ColBERT's [MASK] do."""
+    """Whether the mask hides more than padding: gaps, or other tokens than the pad token, as ColBERT's [MASK]."""
 
 
 def _survey(given: _GivenRows, masking: Masking) -> _Survey | None:
@@ -186,6 +186,7 @@ def _survey(given: _GivenRows, masking: Masking) -> _Survey | None:
         for examples, is_padded in ((survey.left, not real[0]), (survey.right, not real[-1])):
             if is_padded and len(examples) < PROBED_ROWS:
                 examples.append(row)
+        survey.hides_tokens |= not real[masking.span(row)].all()
         if stored.pad_id is not None and stored.token_ids in masking.followers:
             survey.hides_tokens |= bool((row[stored.token_ids][0, ~real] != stored.pad_id).any())
     return survey
@@ -209,7 +210,7 @@ def _settle(given: _GivenRows, masking: Masking, survey: _Survey, probe: MaskPro
     is_idle = not fixed and (probe is None or all(probe.trims_freely(masking, row) for row in examples))
     is_hidden = is_idle or probe is None or all(probe.leak(masking, row) <= NO_LEAK for row in examples)
     is_read = outputs == "read" or bool(
-        not outputs and survey.hides_tokens and probe and examples and probe.answers_each_token(masking, examples[0])
+        not outputs and survey.hides_tokens and probe and probe.answers_each_token(masking, fitted(survey.shortest))
     )
     # Texts are padded in use, whatever that does to the outputs. Other rows then share a batch with their like.
     pads = stored.batched and not fixed and (is_idle or (stored.is_text and stored.pad_id is not None))

@@ -1,7 +1,9 @@
 """Runs a model beside its source on forms of the gate's rows that its user may feed, and the other steps never do."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from calibrant.arrays import Array, Feeds
 from calibrant.config.gate import GateOptions
@@ -21,7 +23,7 @@ from calibrant.store.documents import Document
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
 
-ROWS, GENERATING_ROWS, ODD_BATCH = 8, 1, 3
+ROWS, GENERATING_ROWS, ODD_BATCH = 8, 1, 7
 ALONE, GIVEN, PADDING = "one at a time", "as given", "at padded positions"
 BATCH, LENGTH = "in another batch", "at another length"
 # How many times its limit an error may be. A few rows are a rough measure, and a cut row is like none of the data.
@@ -74,7 +76,12 @@ def in_use_check(tried: InUse, usual: Sequence[Deviation], options: GateOptions)
     """`usual` are the deviations on all of the gate's rows. An error that they show too is not the form's fault."""
 
     def worst(deviations: Sequence[Deviation]) -> tuple[float, str]:
-        checks = (each for deviation in deviations for each in fidelity_checks(deviation, options))
+        checks = (
+            (check, share)
+            for deviation in deviations
+            for check, share in fidelity_checks(deviation, options)
+            if check.name != "agreement" or deviation.agreement < 1 - 1 / ROWS  # One row may fall the other way.
+        )
         return max(((share, check.message) for check, share in checks), default=(0, ""))
 
     floor = max(1, worst(usual)[0])
@@ -106,26 +113,27 @@ def _forms(
     yield GIVEN, given
     yield PADDING, [replace(batch, mask=None) for batch in given if padded_outputs and batch.mask is not None]
     # The gate's own batches hold rows of like length, and so have little padding.
-    mixed = [batch for batch in dataset.spread_batches(count, min(size, count - 1)) if len(batch) > 1]
-    typical = alone[len(alone) // 2]
-    if not mixed and any(axes[:1] == [True] for axes in free.values()):
-        feeds = {
-            name: feed.repeat(ODD_BATCH, 0) if free[name][:1] == [True] else feed
-            for name, feed in typical.feeds.items()
-        }
-        mixed = [_whole(typical, feeds)]
-    yield BATCH, mixed
+    mixed = dataset.spread_batches(count, min(size, ODD_BATCH))
+    if any(len(batch) > 1 for batch in mixed):
+        yield BATCH, mixed
+    elif any(axes[:1] == [True] for axes in free.values()):
+        yield BATCH, [_reshaped(batch, free, _doubled) for batch in alone]
     if any(any(axes[1:]) for axes in free.values()):
-        halved = ({name: _halved(feed, free[name]) for name, feed in batch.feeds.items()} for batch in alone)
-        yield LENGTH, [_whole(batch, feeds) for batch, feeds in zip(alone, halved, strict=True) if batch.mask is None]
+        yield LENGTH, [_reshaped(batch, free, _halved) for batch in alone if batch.mask is None]
+
+
+def _reshaped(batch: Batch, free: dict[str, list[bool]], change: Callable[[Array, list[bool]], Array]) -> Batch:
+    return _whole(batch, {name: change(feed, free[name]) for name, feed in batch.feeds.items()})
+
+
+def _doubled(feed: Array, free: list[bool]) -> Array:
+    return feed.repeat(2, 0) if free[:1] == [True] else feed
 
 
 def _halved(feed: Array, free: list[bool]) -> Array:
-    ends = [
-        (size + 1) // 2 if axis and is_free else size
-        for axis, (size, is_free) in enumerate(zip(feed.shape, free, strict=False))
-    ]
-    return feed[tuple(map(slice, ends))].copy()
+    for axis in np.flatnonzero(free[1:]) + 1:
+        feed = feed.take(range((feed.shape[axis] + 1) // 2), axis)
+    return feed
 
 
 def _whole(batch: Batch, feeds: Feeds) -> Batch:

@@ -132,6 +132,12 @@ def test_hidden_tokens_that_are_no_padding_are_kept_and_count(store, tmp_path):
     assert rows_of(read(store, source, data, beside=folder, padded_outputs="unread")) == dict(enumerate(RAGGED))
 
 
+def test_gaps_in_a_mask_are_no_padding(store):
+    """A model that fills in hidden frames is read just there."""
+    gaps = np.tile(np.arange(7) % 3 != 1, (4, 1))
+    assert next(read(store, attention(store), {"input_ids": IDS, "attention_mask": gaps}).batches(4)).mask is None
+
+
 def test_passes_are_checked_on_padding_though_the_rows_have_none(store):
     batch = read(store, attention(store, "added"), {"input_ids": IDS[[1, 1], :6]}).padded_batch(2)
     assert batch.feeds["attention_mask"].tolist() == [[0, 0, 0, 0, -1e4, -1e4], [0] * 6]

@@ -51,3 +51,9 @@ def test_a_batch_is_tried_though_the_output_is_declared_for_one_row(store):
     stale = MODEL.replace("(float[b, t, 4] y)", "(float[1, t, 4] y)")
     assert "in another batch" in check(store, WHOLE, SOURCE, stale).message
     assert check(store, WHOLE, "y = Reshape (h, one_row)", stale).is_failure
+
+
+def test_a_scalar_input_stays_one_at_another_length(store):
+    scaled = MODEL.replace("attention_mask) =>", "attention_mask, float gain) =>")
+    failed = check(store, WHOLE | {"gain": np.float32(2)}, "y = Reshape (h, six)", scaled)
+    assert "at another length: the model fails" in failed.message
