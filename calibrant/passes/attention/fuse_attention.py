@@ -29,18 +29,12 @@ def fuse_attention(model: ir.Model, store: Store) -> None:
         return
     blocks, known = found
     fuser = _Fuser(Editor(model), known)
-    chosen = [block for block in blocks if _gains(block)]
+    chosen = [block for block in blocks if block.keys.count >= FEWEST_KEY_HEADS]
     for block in chosen:
         if block.group == 1 or interleave_groups(fuser.editor, store, known, block):
             fuser.fuse(block)
     if chosen:
         infer_shapes(model)
-
-
-def _gains(block: Block) -> bool:
-    """With a mask the kernel only saves nodes and copies, which counts where a cache is read or repeated."""
-    has_cache = block.keys.order == AS_IT_IS
-    return block.keys.count >= FEWEST_KEY_HEADS and (has_cache or block.group > 1 or not block.attention.masks)
 
 
 class _Fuser:
@@ -78,16 +72,16 @@ class _Fuser:
 
     def _bias(self, write: Cursor, block: Block, queries: ir.Value, keys: ir.Value, key_axis: int) -> ir.Value | None:
         """The sum of the masks with a row for each query: the kernel broadcasts only over the batch and the heads."""
-        masks, grid = block.attention.masks, (block.queries.tokens, block.keys.tokens)
-        key = masks, grid, block.group, write.graph
+        masks = block.attention.masks
+        key = masks, write.graph, *((each.batch, each.count, each.tokens) for each in (block.queries, block.keys))
         if masks and key not in self.shared:
-            bias = summed_masks(write, masks)
-            if (self.known.dims(masks[0].tensor) or ())[2:] != grid:
-                rows, columns = write("Shape", queries, start=1, end=2), self._length(write, keys, key_axis)
-                bias = write("Expand", bias, write("Concat", [1, 1], rows, columns, axis=0))
+            rows, columns = write("Shape", queries, start=1, end=2), self._length(write, keys, key_axis)
+            # ONNX Runtime 1.20 misreads a bias that has several rows of the batch and one head.
+            heads = write("Where", write("Greater", write("Shape", queries, end=1), 1), [block.keys.count], [1])
+            bias = write("Expand", summed_masks(write, masks), write("Concat", [1], heads, rows, columns, axis=0))
             if block.group > 1:
                 copies = write("Tile", bias, [1, 1, 1, block.group])
-                bias = write("Reshape", copies, write("Concat", [0, 1, -1], write("Shape", bias, start=3), axis=0))
+                bias = write("Reshape", copies, write("Concat", [0, 0, -1], columns, axis=0))
             self.shared[key] = bias
         return self.shared.get(key)
 
