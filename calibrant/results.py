@@ -66,6 +66,8 @@ class Outcome(Record):
     target: str
     out: Path | None = None
     """The file that was written, if any."""
+    oldest_runtime: str | None = None
+    """For a file that was made for ONNX Runtime: the oldest version that it is known to load in."""
     mlflow_run_id: str | None = None
     tracking_uri: str
     run_url: str | None = None

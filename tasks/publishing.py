@@ -12,8 +12,11 @@ from calibrant.graph.memory.buffers import MemoryPlan
 from calibrant.modelio.export import write_model
 from calibrant.modelio.placing import move_folder, staging_beside
 from calibrant.results import Outcome
+from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store, sync
 from calibrant.store.runs import Artifacts
+from calibrant.targets.oldest_runtime import oldest_runtime
+from calibrant.targets.table import load_target
 from calibrant.tasks.job_run import JobRun
 from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.prefect_task import as_task
@@ -25,11 +28,13 @@ def judged_outcome(lineage: Lineage, model: str, target: str) -> Outcome:
     verdict = Verdict.get(store, made.verdict)
     plans = {"peak_activations_fp32_bytes": made.plan_memory_fp32, "peak_activations_int8_bytes": made.plan_memory_int8}
     peaks = {name: float(MemoryPlan.get(store, plan).peak_bytes) for name, plan in plans.items() if plan}
+    is_ours = made.fit and load_target(target).spelling == "operators"
     return Outcome(
         status="passed" if verdict.passed else "failed",
         error=None if verdict.passed else f"The gate failed: {'; '.join(verdict.failures)}.",
         model=redact(model),
         target=target,
+        oldest_runtime=oldest_runtime(get_graph(store, made.emit)) if is_ours and made.emit else None,
         tracking_uri=lineage.run.tracker.uri,
         metrics=verdict.metrics | peaks,
         checks=verdict.checks,

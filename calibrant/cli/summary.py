@@ -50,6 +50,8 @@ def _lines(outcome: Outcome, job: Job) -> Iterator[tuple[str, str]]:
     if outcome.passed and (outcome.out or not job.candidate):
         written = outcome.out and str(outcome.out.resolve())
         yield "model", written or f"not written; give --out FILE, or load {outcome.model_uri} from MLflow"
+    if outcome.passed and outcome.oldest_runtime:
+        yield "needs", f"ONNX Runtime {outcome.oldest_runtime} or later"
     if outcome.registration:
         yield "alias", outcome.registration.message
     is_up = outcome.tracking_uri.startswith("http") or served(job.home)

@@ -20,3 +20,4 @@ def test_no_target_is_registered_unless_all_pass_and_each_keeps_its_notes(tmp_pa
     assert mlflow_of(home).search_registered_models() == []
     for word in ("TensorRT", "not registered"):
         assert [word in " ".join(each.notes) for each in (passed, failed)] == [True, False]
+    assert (passed.oldest_runtime, failed.oldest_runtime) == (None, "1.20")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
+from calibrant.config.addresses import refuse_address
 from calibrant.config.metrics import TRANSCRIPT_NAMES
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.arrow import open_arrow, open_parquet
@@ -121,8 +122,7 @@ def _list(spec: str, path: Path) -> tuple[Path, list[str]]:
         return path, walk(path)
     if path.is_file():
         return path.parent, [path.name]
-    if "://" in spec:
-        raise InputError(f"The data {spec} is an address. Download it, or read it in a module:function.")
+    refuse_address(spec, "the data")
     if path.exists():
         raise InputError(f"{spec} is a pipe or a device, which cannot be read twice. Save the data as a file.")
     found = glob.glob(os.path.expanduser(spec), recursive=True)  # noqa: PTH111, PTH207
