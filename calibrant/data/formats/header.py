@@ -61,8 +61,8 @@ class _Row(NamedTuple):
 
 def find_head(path: Path, lines: list[str], options: ReadOptions, separators: str = SEPARATORS) -> Head:
     readings = {separator: _rows(lines, separator) for separator in separators}
-    separator = max(readings, key=lambda separator: _regularity(readings[separator], options))
-    if not _regularity(rows := readings[separator], options):
+    separator = max(readings, key=lambda separator: _regularity(readings[separator], separator, options))
+    if not _regularity(rows := readings[separator], separator, options):
         separator = "\t" if ".tsv" in path.name.casefold() else ","
         rows = [row._replace(cells=[separator.join(filter(None, row.cells))]) for row in _rows(lines, separator)]
     if not rows:
@@ -105,7 +105,7 @@ def find_text_head(path: Path, lines: list[str], options: ReadOptions) -> Head |
         return head if is_split or head.names[0] != numbered_name(0) else None
     # Prose may be indented with tabs, but has none within its lines.
     if 2 * sum(len(list(filter(None, row.cells))) > 1 for row in rows) > len(rows) > 1:
-        return find_head(path, lines, options, "\t") if _regularity(tabbed, options) else None
+        return find_head(path, lines, options, "\t") if _regularity(tabbed, "\t", options) else None
     has_header = plain_name(texts[0]) in TEXT_NAMES or any(
         _has_usual_names(texts[0].replace('"', "").split(separator), options) for separator in SEPARATORS
     )
@@ -137,7 +137,7 @@ def _rows(lines: list[str], separator: str) -> list[_Row]:
     return [row for row in rows if any(row.cells)]
 
 
-def _regularity(rows: list[_Row], options: ReadOptions) -> int:
+def _regularity(rows: list[_Row], separator: str, options: ReadOptions) -> int:
     """How many rows a separator splits alike. 0 if they are better read as one column."""
     rows = [row for row in rows if not row.is_comment]
     if not (wide := [row for row in rows if len(row.cells) > 1]):
@@ -146,7 +146,9 @@ def _regularity(rows: list[_Row], options: ReadOptions) -> int:
         return len(rows) + 1
     width, count = max(Counter(len(row.cells) for row in wide).items(), key=lambda item: item[::-1])
     titles = next(at for at, row in enumerate(rows) if len(row.cells) >= width)
-    is_one_column = titles and plain_name(" ".join(rows[titles - 1].cells)) in TEXT_NAMES
+    is_one_column = titles > 0 and plain_name(" ".join(rows[titles - 1].cells)) in TEXT_NAMES
+    # Under one name, 1,5 is a number and not two.
+    is_one_column |= titles == 1 and all(is_one_number(separator.join(row.cells)) for row in rows[1:])
     is_table = 2 * count > len(rows) - titles and titles <= max(count, MAX_TITLES) and count >= min(2, len(rows))
     return count if is_table and not is_one_column else 0
 
@@ -198,6 +200,8 @@ def _is_header(cells: list[str], columns: list[list[str]], options: ReadOptions)
         is_name = " " not in cell or plain_name(cell).rpartition("_")[2] in usual
         if is_name and 10 * sum(len(other.split()) <= len(cell.split()) for other in column) <= len(column):
             return True  # A name stands above sentences.
+    if " " not in "".join(cells) and any(4 * len(set(column)) <= len(column) for _, column in filled):
+        return True  # Or above a few classes, none of which it is.
     return None
 
 

@@ -111,3 +111,12 @@ def test_a_row_of_totals_is_no_sample(store, tmp_path, first):
     (path := tmp_path / "a.csv").write_text(f"{first},a,b,c,d\n0,1,2,3,4\n1,1,2,3,4\nTotal,2,4,6,8\n")
     with pytest.raises(InputError, match="line 4 sums up the rows"):
         open_dataset(store, DENSE, path, columns={"x": list("abcd")})
+
+
+def test_names_above_a_few_classes_are_a_header(read):
+    rows = [[f"word{n}", "ab"[n % 2]] for n in range(8)]
+    assert read("a.csv", "\n".join(map(",".join, [["tag", "mood"], *rows]))) == (["tag", "mood"], rows)
+
+
+def test_one_column_may_have_decimal_commas(read):
+    assert read("a.csv", "x\n1,5\n2\n2,25\n") == (["x"], [["1,5"], ["2"], ["2,25"]])
