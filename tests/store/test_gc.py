@@ -1,3 +1,4 @@
+import json
 import os
 import threading
 import time
@@ -27,7 +28,7 @@ def make(store, name):
 
     def write():
         weights = [store.put_bytes(content, ".bin", "weights/") for content in (name.encode(), b"shared")]
-        return store.put_bytes(" ".join(weights).encode(), ".json")
+        return store.put_bytes(json.dumps(weights).encode(), ".json")
 
     return perform(store, "step", {"name": name}, write, "test")
 
