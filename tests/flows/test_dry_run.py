@@ -13,7 +13,12 @@ def test_each_target_has_the_steps_that_it_has_alone():
     targets = ["tensorrt", "ort-cpu"]
     together = step_names(load_job(None, JOB | {"target": targets}))
     assert together == {name: step_names(load_job(None, JOB | {"target": name}))[name] for name in targets}
-    assert set(together["ort-cpu"]) - set(together["tensorrt"]) == {"skip-padding"}
+    assert set(together["ort-cpu"]) - set(together["tensorrt"]) == {
+        "skip-padding",
+        "fuse-rotary",
+        "fuse-attention",
+        "share-keys",
+    }
 
 
 def test_each_field_of_the_artifacts_is_a_step():

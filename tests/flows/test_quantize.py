@@ -19,6 +19,7 @@ from calibrant.flows.launch import launch
 from calibrant.modelio import export
 from calibrant.quant.spec.choice import Choice
 from calibrant.store.objects import Store
+from calibrant.targets.table import load_target
 
 
 def predict(path, x):
@@ -121,7 +122,8 @@ def test_each_target_has_its_passes_a_run_and_a_file_and_equal_lists_share_the_c
     announced = []
     progress.listeners.append(lambda title, done, total: announced.append(title))
     try:
-        result = rerun(target=targets, out=tmp_path / "{target}.onnx", **{"calibration.sampled_positions": 2048})
+        settings = {"calibration.sampled_positions": 2048, "passes.skip": load_target("openvino").skips_passes}
+        result = rerun(target=targets, out=tmp_path / "{target}.onnx", **settings)
     finally:
         progress.listeners.pop()
     assert ["skip-padding" in {step.name for step in each.steps} for each in result.outcomes] == [True, False, True]

@@ -104,7 +104,7 @@ def _count_multiplies(product: MultiplyCount, shapes: Seen) -> float:
     if product.inner is None:
         return float(total)
     # An operand from an outer scope is seen less often than the result.
-    return float(total * np.mean([shape[-1] for shape in shapes[product.inner]] or 0))
+    return float(total * np.mean([shape[product.axis] for shape in shapes[product.inner]] or 0))
 
 
 def _needs_patches(plan: Plan, layer: Layer) -> bool:

@@ -10,6 +10,7 @@ from calibrant.config.quantization import LayerOptions
 from calibrant.errors import InputError
 from calibrant.graph.origins import matches, origins_of
 from calibrant.graph.scopes import is_op, producer_of, values_by_name, walk
+from calibrant.graph.shapes.fused import FUSED_ATTENTION
 from calibrant.quant.plan.layers import find_layers, name_of, weight_shape
 from calibrant.quant.plan.variables import assign_variables
 from calibrant.quant.spec.plan import Layer, MultiplyCount, Plan
@@ -90,3 +91,6 @@ def _products(graph: ir.Graph, layers: list[Layer]) -> Iterator[MultiplyCount]:
     for node in walk(graph):
         if is_op(node, "MatMul") and node.name not in weighted:
             yield MultiplyCount(name=node.name or "", value=name_of(node.outputs[0]), inner=name_of(node.inputs[0]))
+        elif FUSED_ATTENTION in node.metadata_props:
+            keys = name_of(node.outputs[1] if len(node.outputs) > 1 else node.inputs[1])
+            yield MultiplyCount(name=node.name or "", value=name_of(node.outputs[0]), factor=2, inner=keys, axis=-2)

@@ -109,12 +109,13 @@ class ChainOp(Record, Generic[Key]):
 
 
 class MultiplyCount(Record):
-    """How to count a node's multiplications: the size of `value`, times `factor`, times the last axis of `inner`."""
+    """How to count a node's multiplications: the size of `value`, times `factor`, times one axis of `inner`."""
 
     name: str
     value: str
     factor: float = 1
     inner: str | None = None
+    axis: int = -1
 
 
 class Plan(Document):

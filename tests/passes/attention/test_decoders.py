@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from support.graphs import after_passes, load, model_of, operators, rewritten
 
 from calibrant.graph.memory.buffers import value_sizes
 from calibrant.graph.scopes import walk
 from calibrant.store.graphs import get_graph
-from tests.support.graphs import after_passes, load, model_of, operators, rewritten
 
 WIDTH = 8
 MASK = """
