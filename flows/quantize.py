@@ -8,6 +8,7 @@ from calibrant.flows import dag
 from calibrant.flows.cluster import for_each_model
 from calibrant.results import Result
 from calibrant.targets.pass_lists import pass_lists
+from calibrant.targets.table import load_target
 from calibrant.tasks import publishing, registering
 from calibrant.tasks.job_run import JobRun, open_job_run
 from calibrant.tasks.lineage import Lineage
@@ -46,6 +47,12 @@ def quantize_model(run: JobRun, model: str) -> None:
     shared = Lineage(run, job.title_of(model) if len(job.model) > 1 else "")
     with TrackedRuns(shared, model) as tracked:
         inputs = dag.read_inputs(Steps(shared), job, model)
+        if isinstance(inputs, dag.Candidate):
+            for name in job.target:
+                lineage = tracked.branch(name)
+                dag.check(Steps(lineage), job, inputs, load_target(name))
+                registering.register(lineage, model, name, after=tracked.publish(name))
+            return
         for passes, targets in pass_lists(job).items():
             calibrated = dag.calibrate(Steps(tracked.branch(*(each.name for each in targets))), job, inputs, passes)
             for target in targets:

@@ -7,12 +7,13 @@ import traceback
 
 import typer
 
-from calibrant.cli import diff, export, gc, inspect, plan, run, serve, trigger, verify
+from calibrant.cli import check, diff, export, gc, inspect, plan, run, serve, trigger, verify
 from calibrant.errors import CalibrantError, InputError, exit_code_of, explain, redact
 
 INTERRUPTED = 130
 COMMANDS = (
     run.run,
+    check.check,
     plan.plan,
     serve.serve,
     trigger.trigger,

@@ -19,7 +19,7 @@ from calibrant.config.schema import all_fields, kinds_of, nearest_key, section_o
 from calibrant.errors import InputError, redact
 
 # Settings of type `Path` are places too. These may be a URI, a glob or `module:function` instead.
-PLACES = {"model", "data", "eval", "reading.tokenizer", "reading.image.preprocessor"}
+PLACES = {"model", "candidate", "data", "eval", "reading.tokenizer", "reading.image.preprocessor"}
 SAMPLES = ("data", "eval")
 MODULE_FUNCTION = re.compile(r"[\w.]+(?<!\.py):[\w.]+")
 SHORT_KEYS = {"label": "reading.label", "metric": "gate.metric"}
@@ -44,8 +44,16 @@ def load_job(file: Path | None = None, *overrides: Mapping[str, Any]) -> Job:
     if file:
         settings[("name",)] = file.stem
         settings |= _settings_in(read_job_file(file), file.absolute().parent)
+    given: dict[Key, Any] = {}
     for layer in overrides:
-        settings |= _settings_in(layer, Path.cwd())
+        given |= _settings_in(layer, Path.cwd())
+    if given.get(("candidate",)):
+        # A candidate must not take the place of the job's own result, and is judged on the rows that came with it.
+        for key in (("out",), ("registry", "name"), *[("eval",)] * (("data",) in given)):
+            settings.pop(key, None)
+        if ("eval",) in given:
+            given.setdefault(("data",), given["eval",])
+    settings |= given
 
     tree: dict[str, Any] = {}
     for (*sections, name), value in settings.items():
