@@ -179,7 +179,7 @@ def test_prefect_shows_the_true_graph_a_summary_and_a_link(tiny_run, prefect):
         # The server records task runs in batches.
         for _ in range(120):
             runs = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [flow_run]}))
-            if {run.name for run in runs if run.state.is_completed()} == expected:
+            if {run.name for run in runs if run.state and run.state.is_completed()} == expected:
                 break
             time.sleep(0.25)
         (summary,) = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [flow_run]}))

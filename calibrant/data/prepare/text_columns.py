@@ -40,7 +40,7 @@ def find_text(table: Table, free: Sequence[str], options: ReadOptions) -> tuple[
     if lists := [name for name in prose if name not in texts]:
         raise InputError(
             f"{table.origin} has lists of texts in {listed(lists)}. Write one text or one pair in each row, "
-            "give --metric mrr for queries with their passages, or name the column to read with --set reading.text=COLUMN."
+            "give --metric mrr for queries with passages, or name one column with --set reading.text=COLUMN."
         )
     named = find_column(texts, *TEXT_NAMES)
     if named and not (options.pairs and len(texts) == 2):
