@@ -51,6 +51,12 @@ class Companions:
     def generation_settings(self) -> dict[str, Any]:
         return read_settings(self.model_settings) | read_settings(self._find("generation_config.json", None))
 
+    @cached_property
+    def class_names(self) -> dict[int, str]:
+        listing = read_settings(self.model_settings).get("id2label")
+        entries = listing.items() if isinstance(listing, dict) else ()
+        return {int(number): str(name) for number, name in entries if number.isdecimal()}
+
     def files_for(self, table: Table) -> list[Path | None]:
         """All that reading this table may consult."""
         has_text = table.texts or may_hide_padding(table) or find_column(table.columns, *WORD_NAMES)

@@ -15,7 +15,7 @@ from calibrant.config.reading import ReadOptions
 from calibrant.data.batch import BOX_COLUMNS
 from calibrant.data.formats.numbers import as_numbers, parse_number
 from calibrant.data.formats.table import CellError, is_blank, listed, quoted
-from calibrant.data.prepare.companions import Companions, read_settings
+from calibrant.data.prepare.companions import Companions
 from calibrant.data.prepare.input_roles import InputRoles
 from calibrant.errors import InputError
 
@@ -108,9 +108,7 @@ class Labels:
     def _known(self, companions: Companions) -> dict[str, int]:
         if self._options.classes:
             return {_key(name): number for number, name in enumerate(self._options.classes)}
-        listing = read_settings(companions.model_settings).get("id2label")
-        entries = listing.items() if isinstance(listing, dict) else ()
-        names = {int(number): str(name) for number, name in entries if number.isdecimal()}
+        names = companions.class_names
         # ImageNet's names are lists of synonyms. One that two classes share names neither.
         classes: dict[str, set[int]] = {}
         for number, name in names.items():

@@ -10,9 +10,7 @@ from calibrant.errors import InputError
 
 def tag_names(companions: Companions, options: ReadOptions) -> dict[int, str]:
     """By the model's classes. Empty if nothing names them."""
-    listing = read_settings(companions.model_settings).get("id2label")
-    entries = listing.items() if isinstance(listing, dict) else ()
-    names = {int(number): str(name) for number, name in entries if number.isdecimal()}
+    names = companions.class_names
     placeholders = all(name == f"LABEL_{number}" for number, name in names.items())
     return dict(enumerate(options.classes)) if options.classes else {} if placeholders else names
 
