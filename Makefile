@@ -38,7 +38,7 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev,openvino,dask]'
+	$(INSTALL) '.[dev,openvino,dask,s3]'
 	touch $@ $(VENV)/installed
 
 $(VENV)/oldest-runtime: | $(BIN)/python

@@ -39,7 +39,7 @@ def quantize(
     """Runs the flow of `calibrant run`, as a subflow if a Prefect flow calls it. No argument is changed.
 
     Args:
-        model: A file, an `hf://` or `models:/` address, a job file, or a model in memory.
+        model: A file or a folder, its `hf://`, `models:/` or bucket's address, a job file, or a model in memory.
         data: A file, a folder or a glob; or an array, a dict of arrays, an Arrow table, a DataFrame, a list of
             texts or an iterable of batches.
         eval: Samples for the gate, in the same forms. By default a part of `data` is held out.

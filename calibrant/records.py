@@ -1,11 +1,14 @@
 """The base of all that is stored as JSON or handed to users."""
 
-from typing import NewType
+from pathlib import Path
+from typing import Annotated, NewType
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 Ref = NewType("Ref", str)
 """An artifact's path below the store's `objects` folder."""
+Destination = Annotated[Annotated[str, Field(pattern=r"^\w+://")] | Path, Field(union_mode="left_to_right")]
+"""A path, or as text an address in a bucket."""
 
 
 class Record(BaseModel):

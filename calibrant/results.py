@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
-from calibrant.records import Record, Ref
+from calibrant.records import Destination, Record, Ref
 
 Status = Literal["running", "passed", "failed", "error"]
 
@@ -64,8 +64,8 @@ class Outcome(Record):
     error: str | None = None
     model: str
     target: str
-    out: Path | None = None
-    """The file that was written, if any."""
+    out: Destination | None = None
+    """The file, folder or address that was written, if any."""
     oldest_runtime: str | None = None
     """For a file that was made for ONNX Runtime: the oldest version that it is known to load in."""
     mlflow_run_id: str | None = None

@@ -116,11 +116,13 @@ def _inputs_digest(run: JobRun) -> str | None:
 
 def _is_delivered(run: JobRun) -> bool:
     """Whether what the last run handed over is still there: a serving model, and each file."""
+    from calibrant.buckets.results import is_written
+
     job = run.job
     for model in job.model:
         for target in job.target:
             name, out = job.registered_name(model, target), job.out_of(model, target)
             champion = name and run.tracker.call(find_alias, name=name, alias=job.registry.alias)
-            if not champion or (out and not out.exists()):
+            if not champion or (out and not (is_written(out) if isinstance(out, str) else out.exists())):
                 return False
     return True

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from calibrant.buckets.inputs import download_data, download_model
+from calibrant.buckets.mirror import origin_of
+from calibrant.buckets.results import check_address
+from calibrant.config.addresses import is_in_bucket
 from calibrant.config.job import IN_MEMORY
 from calibrant.config.metrics import find_metric
 from calibrant.config.reading import ReadOptions, SplitOptions
@@ -53,7 +57,7 @@ class InputSteps:
     def load_data(self, name: str = "load-data", /, *, source: Ref, model: str, spec: str) -> Ref:
         run, job = self._run, self._run.job
         beside = _beside(run, model)
-        given = run.in_memory.get(name.removeprefix("load-"), spec)
+        given = run.in_memory.get(name.removeprefix("load-"), _local_data(run, spec))
         signature = _describe(run, source)[0]
         digest = run.once((name, model), lambda: _digest(given, beside, signature, job.reading))
         # A function or an iterable cannot be hashed without reading it, so each run reads it once.
@@ -163,14 +167,27 @@ def _check_job(run: JobRun) -> None:
         read += model_files(_find_model(run, job.candidate, "candidate").path) if job.candidate else []
         for spec in (job.data, job.eval):
             if spec and spec != IN_MEMORY and not names_function(spec):
-                read += locate_data(spec, options=job.reading)
+                read += locate_data(_local_data(run, spec), options=job.reading)
+        origins = [origin for path in read if (origin := origin_of(run.store, path))]
         for model, out in outs:
-            check_destination(out, read, is_folder=_model_path(run, model).is_dir())
+            is_folder = _model_path(run, model).is_dir()
+            if isinstance(out, str):
+                # A folder's files among the data would be read as data by the next run.
+                data = [job.data, job.eval or job.data] if is_folder else []
+                check_address(run.store, out, origins + data, is_folder=is_folder)
+            else:
+                check_destination(out, read, is_folder=is_folder)
+
+
+def _local_data(run: JobRun, spec: str) -> str:
+    return str(run.once(("data", spec), lambda: download_data(run.store, spec))) if is_in_bucket(spec) else spec
 
 
 def _beside(run: JobRun, model: str) -> str | None:
     """The address that the model's companions are looked for beside."""
-    return None if model == IN_MEMORY else str(_model_path(run, model)) if _is_registered(model) else model
+    if _is_registered(model) or is_in_bucket(model):
+        return str(_model_path(run, model))
+    return None if model == IN_MEMORY else model
 
 
 def _model_path(run: JobRun, model: str) -> Path:
@@ -182,7 +199,7 @@ def _find_model(run: JobRun, model: str, role: str = "model") -> Located:
         return Located(Path(str(run.in_memory[role])))
     if _is_registered(model):
         return run.once(model, lambda: find_model(str(run.tracker.call(fetch_model, uri=model))))
-    return run.once(model, lambda: find_model(model))
+    return run.once(model, lambda: download_model(run.store, model) if is_in_bucket(model) else find_model(model))
 
 
 def _is_registered(model: str) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from prefect.artifacts import create_markdown_artifact
 
+from calibrant.buckets.results import upload_model
 from calibrant.errors import redact
 from calibrant.gate.verdict import Verdict
 from calibrant.graph.memory.buffers import MemoryPlan
@@ -59,16 +60,21 @@ def write_outputs(run: JobRun) -> None:
         as_task(write, "write-model", Lineage(run))(wait_for=run.published)
 
 
-def _write_together(store: Store, outcomes: dict[Path, Outcome]) -> None:
-    """No file is replaced until all are whole. A model's weights take their place before it does."""
+def _write_together(store: Store, outcomes: dict[Path | str, Outcome]) -> None:
+    """No local file is replaced until all are whole. A model's weights take their place before it does."""
     with ExitStack() as stack:
-        moves = []
+        moves, uploads = [], []
         for out, outcome in outcomes.items():
             graph = Artifacts.of(outcome.steps).emit
             assert graph
+            if isinstance(out, str):
+                uploads.append((graph, out))
+                continue
             staged = stack.enter_context(staging_beside(out))
             files = write_model(store, graph, staged)
             moves += [(staged, out)] if staged.is_dir() else [(file, out.with_name(file.name)) for file in files[::-1]]
+        for graph, address in uploads:
+            upload_model(store, graph, address)
         for staged, place in moves:
             if staged.is_dir():
                 move_folder(staged, place)

@@ -14,7 +14,7 @@ from calibrant.errors import printable
 def export(
     ref: Annotated[str, typer.Argument(metavar="REF", help="A run, RUN:STEP, an artifact, or models:/name@alias.")],
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The file to write. One that ends in .html gets the report.")
+        str | None, typer.Option(metavar="PLACE", help="The file or folder to write. NAME.html gets the report.")
     ] = None,
     allow_failed: Annotated[
         bool, typer.Option("--allow-failed", help="Write an INT8 model that did not pass the gate.")
@@ -26,11 +26,12 @@ def export(
 
     A model that did not pass the gate is refused with exit code 3.
     """
-    from calibrant.config.addresses import refuse_address
+    from calibrant.config.addresses import BUCKETS, is_in_bucket, refuse_address
     from calibrant.inspection import exporting
 
-    refuse_address(out or "", "--out")
-    done = exporting.export(ref, opened_home(home), out and out.expanduser(), allow_failed=allow_failed)
+    refuse_address(out or "", "--out", BUCKETS)
+    place = out if not out or is_in_bucket(out) else Path(out).expanduser()
+    done = exporting.export(ref, opened_home(home), place or None, allow_failed=allow_failed)
     if done.warning:
         print(f"Warning: {printable(done.warning)}", file=sys.stderr)
     if as_json:

@@ -17,7 +17,9 @@ def _option(name: str, metavar: str, text: str) -> object:
 
 Source = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo/path.onnx, models:/name@alias or JOB.yaml."),
+    typer.Argument(
+        metavar="MODEL", help="An ONNX file or folder (also hf://, models:/, s3://, gs://, az://), or JOB.yaml."
+    ),
 ]
 Data = Annotated[str | None, _option("--data", "CALIB", "Samples to calibrate on: a file, a folder or a quoted glob.")]
 Eval = Annotated[str | None, _option("--eval", "EVAL", "Samples for the gate. Default: a part of --data, held out.")]
@@ -34,7 +36,7 @@ MaxSize = Annotated[
     str | None,
     _option("--max-size", "SIZE", "The most accurate model that fits in 90MB, say, or in 0.2 of the source."),
 ]
-Out = Annotated[str | None, _option("--out", "FILE", "Where to write the model if it passes.")]
+Out = Annotated[str | None, _option("--out", "PLACE", "The file or folder to write if the model passes.")]
 Assignments = Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Any setting, such as gate.max_kl=0.01.")]
 
 

@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
@@ -48,7 +49,7 @@ def _lines(outcome: Outcome, job: Job) -> Iterator[tuple[str, str]]:
     yield "steps", f"{len(outcome.steps) - reused} run, {reused} reused"
     home = "" if job.home == resolve_home() else f" --home {shlex.quote(str(job.home))}"
     if outcome.passed and (outcome.out or not job.candidate):
-        written = outcome.out and str(outcome.out.resolve())
+        written = str(outcome.out.resolve()) if isinstance(outcome.out, Path) else outcome.out
         yield "model", written or f"not written; give --out FILE, or load {outcome.model_uri} from MLflow"
     if outcome.passed and outcome.oldest_runtime:
         yield "needs", f"ONNX Runtime {outcome.oldest_runtime} or later"

@@ -2,11 +2,17 @@
 
 import os
 import re
+from typing import TypeGuard
 
 from calibrant.errors import InputError, redact
 
 # One slash is enough, as `Path` drops the second. fsspec chains schemes with `::`.
 ADDRESS = re.compile(r"(?:\w+::)*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
+BUCKETS = ("s3://", "gs://", "az://")
+
+
+def is_in_bucket(place: object) -> TypeGuard[str]:
+    return isinstance(place, str) and place.startswith(BUCKETS)
 
 
 def is_address(place: str | os.PathLike[str]) -> bool:

@@ -14,6 +14,7 @@ from calibrant.config.quantization import CalibrationOptions, FitOptions, LayerO
 from calibrant.config.reading import ReadOptions, SplitOptions
 from calibrant.config.section import Section
 from calibrant.config.size import MaxSize
+from calibrant.records import Destination
 
 IN_MEMORY = "memory://"
 """Stands for a model or data that Python passed as an object."""
@@ -26,9 +27,9 @@ class Job(Section):
     name: str = Field(min_length=1, max_length=200)
     """The job's name in Prefect and MLflow. Default: the job file's name, else the model's."""
     model: tuple[str, ...] = Field(min_length=1)
-    """The FP32 model: a file, `hf://owner/repo/path.onnx` or `models:/name@alias`. A list quantizes each."""
+    """The FP32 model: a file or a folder, on a disk, in a bucket, at `hf://` or `models:/`. A list quantizes each."""
     data: str = Field(min_length=1)
-    """Samples to calibrate on: a file, a folder, a glob or `module:function`."""
+    """Samples to calibrate on: a file, a folder or a glob, on a disk or in a bucket; or `module:function`."""
     eval: str | None = Field(default=None, min_length=1)
     """Samples for the gate. Without them, a part of `data` is held out."""
     candidate: str | None = Field(default=None, min_length=1)
@@ -39,8 +40,8 @@ class Job(Section):
     """`auto` searches on this machine. The others are for other hardware, so speed is reported but not gated."""
     max_size: MaxSize | None = None
     """The most that the ONNX files may take: `90MB`, or a share of the source such as `0.2`. Allows 4-bit weights."""
-    out: Path | None = None
-    """Where a passed model is written. With several models or targets, put `{model}` or `{target}` in it."""
+    out: Destination | None = None
+    """Where a passed model goes, on a disk or in a bucket. For several of them, use `{model}` or `{target}`."""
     home: Path
     """The folder of the store and of Prefect's and MLflow's state. Default: `CALIBRANT_HOME`, else `./artifacts`."""
 
@@ -108,10 +109,10 @@ class Job(Section):
         index = self.model.index(model)
         return titles[index] if len(set(titles)) == len(titles) else f"{titles[index]}-{index + 1}"
 
-    def out_of(self, model: str, target: str) -> Path | None:
+    def out_of(self, model: str, target: str) -> Path | str | None:
         if self.out is None:
             return None
-        return Path(str(self.out).replace("{model}", self.title_of(model)).replace("{target}", target))
+        return type(self.out)(str(self.out).replace("{model}", self.title_of(model)).replace("{target}", target))
 
 
 def model_title(uri: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from calibrant.config.addresses import is_address, refuse_address
+from calibrant.config.addresses import BUCKETS, is_address, refuse_address
 from calibrant.config.job import IN_MEMORY, Job, model_title
 from calibrant.config.job_file import WORDS, parse_yaml, read_job_file
 from calibrant.config.schema import all_fields, kinds_of, nearest_key, section_of
@@ -126,7 +126,7 @@ def _locate(key: str, value: Any, folder: Path) -> Any:
     if redact(text) != text:
         raise InputError(
             f"{redact(text)} was given with a password or a query, which is never read. "
-            "Download the file first, or for the hub set HF_TOKEN."
+            "Give credentials in the environment, such as HF_TOKEN or AWS_PROFILE, or download the file first."
         )
     refuse_address(value, f"`{key}`", _addresses_of(key))
     if is_address(text):
@@ -140,10 +140,10 @@ def _locate(key: str, value: Any, folder: Path) -> Any:
 
 def _addresses_of(key: str) -> tuple[str, ...]:
     if key in SAMPLES:
-        return (IN_MEMORY,)
+        return (IN_MEMORY, *BUCKETS)
     if key not in PLACES:
-        return ()
-    return ("hf://",) if key.startswith("reading.") else ("hf://", "models:/", IN_MEMORY)
+        return BUCKETS if key == "out" else ()
+    return ("hf://",) if key.startswith("reading.") else ("hf://", "models:/", IN_MEMORY, *BUCKETS)
 
 
 def _describe(error: ErrorDetails) -> str:

@@ -1,15 +1,17 @@
 """Writes a stored graph or a run's report to a file. A model that did not pass is written only on request."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from calibrant.buckets.results import check_address, upload_model
 from calibrant.errors import GateError, InputError
 from calibrant.inspection.references import REGISTRY, Artifact, StoredRun, registered_run, resolve
 from calibrant.modelio.destination import check_destination
 from calibrant.modelio.export import write_file, write_model
 from calibrant.modelio.load import model_files
 from calibrant.modelio.stored_folder import stored_folder
-from calibrant.records import Record
+from calibrant.records import Destination, Record
 from calibrant.report.account import Account
 from calibrant.report.page import render_page
 from calibrant.store.objects import Store, file_digest
@@ -18,19 +20,21 @@ from calibrant.store.steps import all_steps
 
 
 class Export(Record):
-    files: tuple[Path, ...]
+    files: tuple[Destination, ...]
     run: str | None
     gate: str | None
     """`passed`, `failed` or `unjudged`; None for a float graph, which no gate applies to."""
     warning: str | None = None
 
 
-def export(text: str, home: Path, out: Path | None, *, allow_failed: bool) -> Export:
+def export(text: str, home: Path, out: Path | str | None, *, allow_failed: bool) -> Export:
     found = registered_run(text, home) if text.startswith(REGISTRY) else resolve(text, home)
     if isinstance(found, Path):
         raise InputError(f"{text} is a model file already. Name a run or an artifact: `calibrant inspect` lists runs.")
     with found.store.lease():
-        if out and out.suffix.lower() == ".html":
+        if out and Path(out).suffix.lower() == ".html":
+            if isinstance(out, str):
+                raise InputError("A report is not written to a bucket. Use a path on this machine.")
             return _export_report(found, out)
         return _export_graph(found.graph(), out, allow_failed)
 
@@ -45,7 +49,7 @@ def _export_report(found: StoredRun | Artifact, out: Path) -> Export:
     return Export(files=(out,), run=found.record.id, gate=found.record.status)
 
 
-def _export_graph(graph: Artifact, out: Path | None, allow_failed: bool) -> Export:
+def _export_graph(graph: Artifact, out: Path | str | None, allow_failed: bool) -> Export:
     run, is_float = _latest_run_with(graph)
     gate, warning = (None, None) if is_float else _standing(graph.store, run)
     if warning and not allow_failed:
@@ -53,8 +57,13 @@ def _export_graph(graph: Artifact, out: Path | None, allow_failed: bool) -> Expo
     is_folder = stored_folder(graph.store, graph.ref) is not None
     name = f"{'fp32' if is_float else 'int8' if gate == 'passed' else gate}-{graph.ref[:12]}"
     out = out or Path(name if is_folder else f"{name}.onnx")
-    _check_out(graph.store, out, is_folder=is_folder)
-    files = write_model(graph.store, graph.ref, out)
+    files: Sequence[Path | str]
+    if isinstance(out, str):
+        check_address(graph.store, out, {each.model for each in all_runs(graph.store)}, is_folder=is_folder)
+        files = upload_model(graph.store, graph.ref, out)
+    else:
+        _check_out(graph.store, out, is_folder=is_folder)
+        files = write_model(graph.store, graph.ref, out)
     return Export(files=tuple(files), run=run.id if run else None, gate=gate, warning=warning)
 
 

@@ -8,6 +8,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeVar
 
+from calibrant.buckets.inputs import download_model
+from calibrant.config.addresses import is_in_bucket
 from calibrant.errors import InputError, redact
 from calibrant.modelio.hub import SCHEME
 from calibrant.modelio.load import locate_model
@@ -66,6 +68,9 @@ def resolve(text: str, home: Path) -> Path | StoredRun | Artifact:
     if text.startswith(REGISTRY):
         with closing(Tracker(writable_home(home))) as tracker:
             return tracker.call(fetch_model, uri=text)
+    if is_in_bucket(text):
+        with (downloads := ClaimingStore(writable_home(home))).lease():
+            return download_model(downloads, text).path
     path = Path(text).expanduser()
     if text.startswith(SCHEME):
         return locate_model(text)

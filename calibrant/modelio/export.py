@@ -14,7 +14,7 @@ from calibrant.graph.origins import METADATA_PREFIX
 from calibrant.graph.protos import all_graphs
 from calibrant.modelio.external_data import external_tensors
 from calibrant.modelio.folder_files import RECEIPT
-from calibrant.modelio.placing import move_folder, receipt_of, staging_beside
+from calibrant.modelio.placing import Receipt, move_folder, staging_beside
 from calibrant.modelio.stored_folder import StoredFolder, stored_folder
 from calibrant.modelio.wire import Piece, embed_weights, external_entries, point_at, size_of
 from calibrant.records import Ref
@@ -53,7 +53,7 @@ def _write_folder(store: Store, ref: Ref, folder: StoredFolder, out: Path) -> li
         for name, pieces in files.items():
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
             write_file(staged / name, pieces)
-        write_file(staged / RECEIPT, [receipt_of(staged)])
+        write_file(staged / RECEIPT, [Receipt.of(staged).to_bytes()])
         move_folder(staged, out)
     return [out / name for name in files]
 

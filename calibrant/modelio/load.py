@@ -77,6 +77,11 @@ def model_files(path: Path) -> list[Path]:
     return list(dict.fromkeys([path, *weight_files(_read(path), path).values()]))
 
 
+def external_locations(path: Path) -> list[str]:
+    """The other files that hold the model's weights, relative to its folder. They need not be there yet."""
+    return [location for location in weight_locations(_read(path)) if location != path.name]
+
+
 def companion_files(path: Path) -> dict[str, Path]:
     """What goes from a model's folder into the result as it is, by name."""
     if not path.is_dir():
@@ -175,9 +180,8 @@ def _download_graph(model: HubFile) -> Path:
     path = _download(model)
     # The snapshot's folder is named after its commit: the weights must come from the same one.
     commit = path.parents[len(model.path.parts) - 1].name
-    for location in weight_locations(_read(path)):
-        if location != path.name:
-            _download(replace(model, revision=commit, path=model.path.parent / location))
+    for location in external_locations(path):
+        _download(replace(model, revision=commit, path=model.path.parent / location))
     return path
 
 

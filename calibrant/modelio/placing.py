@@ -50,10 +50,6 @@ def foreign_file(folder: Path) -> str | None:
     return None
 
 
-def receipt_of(folder: Path) -> bytes:
-    return Receipt.of(folder).to_bytes()
-
-
 @contextmanager
 def staging_beside(out: Path) -> Iterator[Path]:
     """A path of the same name, on the same file system. Whatever is left beside it is removed."""

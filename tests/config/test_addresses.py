@@ -21,7 +21,7 @@ def nothing_is_written(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("key", KEYS)
 def test_no_setting_takes_an_address_for_a_path(key):
-    for address in ("s3://b", Path("s3://b"), "GS://b/m.onnx", "file:///b", "simplecache::s3://b/x"):
+    for address in ("ftp://b", Path("s3://b"), "GS://b/m.onnx", "file:///b", "simplecache::s3://b/x"):
         with pytest.raises(InputError, match=f"://.* is an address that `{key}` does not take"):
             load_job(None, {"model": "m.onnx", "data": "d.npz", key: address})
 
@@ -35,8 +35,8 @@ def test_no_setting_takes_an_address_for_a_path(key):
         "serve s3://b/job.yaml",
         "serve --home s3://b",
         "trigger job --home s3://b",
-        "export latest --out s3://b/m.onnx",
-        "inspect s3://b/m.onnx",
+        "export latest --out ftp://b/m.onnx",
+        "inspect ftp://b/m.onnx",
         "gc --home s3://b",
     ],
 )
@@ -52,3 +52,8 @@ def test_nor_does_the_variable(monkeypatch, capsys):
 
 def test_a_colon_in_a_files_name_makes_no_address(tmp_path):
     assert load_job(None, {"model": "m.onnx", "data": "d.npz", "out": "int8:v2.onnx"}).out == tmp_path / "int8:v2.onnx"
+
+
+def test_models_data_and_out_may_be_in_a_bucket():
+    job = load_job(None, {"model": ["s3://b/m.onnx", "gs://b/n"], "data": "az://c/*.csv", "out": "s3://b/{model}.onnx"})
+    assert (job.data, job.out_of("gs://b/n", "ort-cpu")) == ("az://c/*.csv", "s3://b/n.onnx")

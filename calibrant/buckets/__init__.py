@@ -1,0 +1,1 @@
+"""Models, data and results at `s3://`, `gs://` and `az://` addresses."""
