@@ -62,7 +62,7 @@ class Predictor:
         return Point(precisions, noise, first + TOKENS_IN_AN_ANSWER * token, first)
 
     def alternatives(self, top: Precisions) -> list[list[Precisions]]:
-        """For each Conv and each unit of dense layers, the precisions that it can take."""
+        """For each Conv and each unit of dense layers, the precisions that it can take, with `weights` last."""
         tops = [top, *(top_precisions(self._plan, self._fitted, each) for each in (*self._between, WEIGHTS))]
         units = [*dense_units(self._plan), *([name] for name in self.convs)]
         return [

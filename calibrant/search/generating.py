@@ -4,16 +4,14 @@ Its errors build up over a text, and block-wise weights keep them far below the 
 So the fastest plan that passes is a bad bargain here.
 """
 
-import math
-
-from calibrant.quant.spec.precision import WEIGHTS, Precisions
+from calibrant.quant.spec.precision import BLOCKS8, WEIGHTS, Precisions
 from calibrant.search.frontier import Point, Predictor
 from calibrant.search.strategy import FOR_THE_GATE, Selection, first_accepted
 from calibrant.search.trials import Trials
 
 WORTH_ITS_TIME = "errors build up as the model generates, and this one is not worth the time that it would save"
 # Each plan has twice the price of the one before. The lowest is for speed alone, and the highest for accuracy.
-DOUBLINGS = range(-8, 24)
+DOUBLINGS = range(-8, 16)
 # A trial with this many times the predicted error has the plan at as many times the price tried too.
 SURPRISE = 2
 
@@ -21,9 +19,15 @@ SURPRISE = 2
 def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: float) -> Selection:
     """`price` is the share of the time that an error as large as the gate's limit is worth."""
     start, max_kl = predictor.point(top), max(trials.max_kl, 1e-9)
-    options = [[predictor.point(top | each) for each in unit] for unit in predictor.alternatives(top)]
+    units = predictor.alternatives(top)
+    everything = [[predictor.point(top | each) for each in unit] for unit in units]
+    # Float compute holds a weight in FP32 in memory, so where there are blocks only the gate can ask for it.
+    small = [
+        points[:-1] if any(BLOCKS8 in each.values() for each in unit) else points
+        for unit, points in zip(units, everything, strict=True)
+    ]
 
-    def plan_at(multiple: float) -> Point:
+    def plan_at(multiple: float, options: list[list[Point]]) -> Point:
         seconds = multiple * price * start.time / max_kl
         best = (min(unit, key=lambda each: each.time + seconds * each.noise).precisions for unit in options)
         return predictor.point(top | {name: each[name] for each in best for name in top if each[name] != top[name]})
@@ -34,7 +38,7 @@ def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: f
     def is_surprise(point: Point) -> bool:
         return trials.budget_share(point.precisions) > SURPRISE * point.noise / max_kl
 
-    points = [plan_at(math.pow(2, each)) for each in DOUBLINGS]
+    points = [plan_at(2.0**each, small) for each in DOUBLINGS]
     wished = DOUBLINGS.index(0)
     while wished + 1 < len(points) and is_surprise(points[wished]):
         later = next((at for at in range(wished, len(points)) if points[at].noise < points[wished].noise / SURPRISE), 0)
@@ -44,7 +48,13 @@ def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: f
     # Both speeds are gated, and on some CPUs block-wise kernels read a prompt more slowly than FP32.
     floats = predictor.point({name: WEIGHTS if each.is_integer else each for name, each in top.items()})
     quick = next((at for at in range(wished, -1, -1) if points[at].prompt_time <= floats.prompt_time), wished)
-    order = [*points[quick:], floats, *predictor.leaving_int8(floats)]
+    safer = (plan_at(2.0**each, everything) for each in DOUBLINGS)
+    order = [
+        *points[quick:],
+        *(each for each in safer if each.noise < points[-1].noise),
+        floats,
+        *predictor.leaving_int8(floats),
+    ]
     order = list({tuple(point.precisions.values()): point for point in order}.values())
     precisions = order[first_accepted(order, trials)].precisions
     return Selection(

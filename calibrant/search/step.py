@@ -43,7 +43,11 @@ def choose_precisions(
     """With an explicit precision there are no costs, and sensitivity is measured only if that precision fails."""
     planned, fitted, seen = Plan.get(store, plan), Fitted.get(store, fit), Statistics.get(store, statistics)
     wanted = BLOCKS8 if size_limit else STATIC if precision == "auto" else Precision(precision)
-    top = fastest_precisions(planned, fitted) if wanted == STATIC else top_precisions(planned, fitted, wanted)
+    top = (
+        fastest_precisions(planned, fitted)
+        if precision == "auto" and not size_limit
+        else top_precisions(planned, fitted, wanted)
+    )
 
     def emit(precisions: Precisions) -> Ref:
         return put_graph(store, quantized_graph(store, graph, planned, fitted, precisions, target))

@@ -1,10 +1,13 @@
-"""Chooses factors and shifts for inputs that MatMulNBits quantizes at run time, in blocks of each token.
+"""Chooses the block, factors and shifts of inputs that MatMulNBits quantizes at run time, in blocks of each token.
 
 A block's largest value sets its step, in the inputs as in the weights. Factors trade one side's outliers for the
 other's, and take no range from calibration, so nothing is ever clipped.
 """
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, product
 
 import numpy as np
 
@@ -19,11 +22,14 @@ from calibrant.quant.spec.plan import Layer
 from calibrant.quant.spec.precision import BLOCKS4
 
 POSITIONS, OUTPUTS = 512, 64
-ROUNDS = 5
+ROUNDS = 4
 # Error feedback hides the rest of the weights' noise.
 WEIGHT_NOISE_LEFT = 0.5
-# What an extra operator at run time must save of the error.
-WORTH_FACTORS = 0.25
+# Of 4-bit noise against 8-bit, less than in truth: the same factors serve the weights that keep 8 bits.
+COARSER = 64
+# Smaller blocks and extra operators must divide the error by their price. An operator's falls as the layers grow.
+FINER_BLOCKS = 1.33
+OPERATOR_WEIGHTS, DEAREST_OPERATOR = 400_000, 1.5
 # No channel is trusted to stay quieter than this share of the mean power.
 QUIETEST = 1e-3
 
@@ -36,18 +42,21 @@ class _Side:
     """[sample, channel]"""
     felt: Floats
     """What a unit of noise in each channel costs: the power of the other side."""
-    block: int
 
-    def noise(self, gains: Floats) -> tuple[Floats, Floats]:
+    def noise(self, gains: Floats, block: int) -> tuple[Floats, Floats]:
         """With the squares multiplied by `gains`: the noise that each channel causes, and that which it suffers."""
-        squares = in_blocks(self.squares * gains, self.block)
+        squares = in_blocks(self.squares * gains, block)
         largest = squares.max(-1, keepdims=True) + np.float32(1e-30)
         # A soft maximum: a channel that nearly sets the step in this sample will set it in others.
         shares = np.square(np.square(np.maximum(squares / largest, np.float32(1e-4))))
         steps = np.einsum("pbk,pb->bk", shares, largest[..., 0] / shares.sum(-1)) / len(squares)
-        felt = in_blocks(self.felt / gains, self.block)
+        felt = in_blocks(self.felt / gains, block)
         caused, suffered = steps * felt.sum(-1, keepdims=True), felt * steps.sum(-1, keepdims=True)
         return from_blocks(caused, len(gains)), from_blocks(suffered, len(gains))
+
+
+def plain_blocks(width: int) -> Encoding:
+    return Encoding(1, MIDDLE, np.ones(width, np.float32), np.zeros(width, np.float32), block=block_of(width))
 
 
 def encode_blocks(context: FitContext, group: ScaleGroup) -> dict[int, Encoding]:
@@ -55,27 +64,37 @@ def encode_blocks(context: FitContext, group: ScaleGroup) -> dict[int, Encoding]
     variables = [context.plan.variables[index] for index in group.slots]
     if variables[0].axis != -1 or group.size < min(BLOCKS):
         return {}
-    factors, shifts, block = np.ones(group.size, np.float32), np.zeros(group.size, np.float32), block_of(group.size)
+    plain = plain_blocks(group.size)
     layers = [layer for index in group.slots for layer in context.readers[index]]
-    if reached := [layer for layer in layers if context.is_reached(layer)]:
-        values = np.concatenate([context.sample(index).values for index in sorted({each.source for each in reached})])
-        values = values[:: len(values) // POSITIONS | 1]
-        weights = token_weights(values)
-        mean = weights @ values / np.float32(len(values))
-        # A layer that was not reached has no bias correction to give the shifts back.
-        if context.options.channel_shifts and reached == layers and all(each.free_shifts for each in variables):
-            shifts[:] = mean
-        if context.options.channel_factors:
-            variance = _floored(weights @ np.square(values - mean) / np.float32(len(values)))
-            outputs, gains = _outputs(context, reached, variance)
-            coarseness = WEIGHT_NOISE_LEFT * (256 if BLOCKS4 in context.precisions else 1)
-            best, saved = _balance(
-                _Side(np.square(values - shifts) * weights[:, None], gains, block),
-                _Side(outputs, variance * np.float32(coarseness), block),
-            )
-            if saved > WORTH_FACTORS * (not all(each.free_factors for each in variables)):
-                factors = best
-    return dict.fromkeys(group.slots, Encoding(1, MIDDLE, factors, shifts, block=block))
+    if not (reached := [layer for layer in layers if context.is_reached(layer)]):
+        return dict.fromkeys(group.slots, plain)
+    values = np.concatenate([context.sample(index).values for index in sorted({each.source for each in reached})])
+    values = values[:: len(values) // POSITIONS | 1]
+    weights = token_weights(values)
+    mean = weights @ values / np.float32(len(values))
+    variance = _floored(weights @ np.square(values - mean) / np.float32(len(values)))
+    outputs, gains = _outputs(context, reached, variance)
+    four_bits = BLOCKS4 in context.precisions
+    of_weights = _Side(outputs, variance * np.float32(WEIGHT_NOISE_LEFT * (COARSER if four_bits else 1)))
+    size = sum({layer.weight: math.prod(layer.shape) for layer in layers}.values())
+    operator = min(1 + OPERATOR_WEIGHTS / size, DEAREST_OPERATOR)
+
+    def candidates(shifts: Floats) -> Iterator[tuple[float, Encoding]]:
+        inputs = _Side(np.square(values - shifts) * weights[:, None], gains)
+        balanced = [_balance(inputs, of_weights, plain.block)] if context.options.channel_factors else []
+        # Within a limit on size, the bytes of more scales are better spent on more bits.
+        for factors, block in product(
+            [plain.factors, *balanced], [plain.block] if four_bits else sorted({plain.block, min(BLOCKS)})
+        ):
+            draft = replace(plain, factors=factors, shifts=shifts, block=block)
+            price = operator ** max(map(draft.operators, variables)) * (FINER_BLOCKS if block < plain.block else 1)
+            yield price * float(_slopes(inputs, of_weights, np.square(factors), block)[0].sum()), draft
+
+    # A layer that was not reached has no bias correction to give the shifts back.
+    can_shift = context.options.channel_shifts and reached == layers
+    is_cheap = operator < DEAREST_OPERATOR or all(each.free_shifts for each in variables)
+    tried = chain(*map(candidates, [plain.shifts] + [mean] * (can_shift and is_cheap)))
+    return dict.fromkeys(group.slots, min(tried, key=lambda each: each[0])[1])
 
 
 def _outputs(context: FitContext, layers: list[Layer], variance: Floats) -> tuple[Floats, Floats]:
@@ -96,18 +115,17 @@ def _floored(powers: Floats) -> Floats:
     return np.asarray(powers + powers.mean() * np.float32(QUIETEST) + np.float32(1e-20))
 
 
-def _balance(inputs: _Side, weights: _Side) -> tuple[Floats, float]:
-    """The factors under which no channel causes more noise than it suffers, and the share of noise that they save."""
+def _slopes(inputs: _Side, weights: _Side, squares: Floats, block: int) -> tuple[Floats, Floats]:
+    """The noise that grows with each channel's squared factor, and that which shrinks. Either sums to the whole."""
+    (by_input, of_input), (by_weight, of_weight) = inputs.noise(1 / squares, block), weights.noise(squares, block)
+    return of_input + by_weight + np.float32(1e-30), by_input + of_weight + np.float32(1e-30)
 
-    def slopes(squares: Floats) -> tuple[Floats, Floats]:
-        """The noise that grows with each channel's factor, and that which shrinks. Either sums to the whole."""
-        (by_input, of_input), (by_weight, of_weight) = inputs.noise(1 / squares), weights.noise(squares)
-        return of_input + by_weight + np.float32(1e-30), by_input + of_weight + np.float32(1e-30)
 
+def _balance(inputs: _Side, weights: _Side, block: int) -> Floats:
+    """The factors under which no channel causes more noise than it suffers."""
     squares = np.sqrt(_floored(inputs.squares.mean(0))) / np.sqrt(inputs.felt)
     for _ in range(ROUNDS):
         squares /= np.median(squares)
-        growing, shrinking = slopes(squares)
-        squares *= np.clip(shrinking / growing, 1 / 16, 16) ** np.float32(0.2)
-    squares /= np.median(squares)
-    return np.sqrt(squares), float(1 - slopes(squares)[0].sum() / slopes(np.ones_like(squares))[0].sum())
+        growing, shrinking = _slopes(inputs, weights, squares, block)
+        squares *= np.clip(shrinking / growing, 1 / 16, 16) ** np.float32(0.25)
+    return np.asarray(np.sqrt(squares / np.median(squares)))

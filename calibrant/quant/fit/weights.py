@@ -10,9 +10,10 @@ from calibrant.arrays import Floats
 from calibrant.quant.fit.block_rounding import SMALLEST_SCALE, round_blocks
 from calibrant.quant.fit.context import FitContext
 from calibrant.quant.fit.input_moments import InputMoments, study_inputs
+from calibrant.quant.fit.per_block import plain_blocks
 from calibrant.quant.fit.rounding import Bound, Gptq, choose_scales, round_gptq, round_nearest
 from calibrant.quant.plan.layers import bias_of
-from calibrant.quant.spec.blocks import block_of, from_blocks, has_blocks, has_zero_points, pack, width_of
+from calibrant.quant.spec.blocks import from_blocks, has_blocks, has_zero_points, pack, width_of
 from calibrant.quant.spec.encoding import Encoding, Encodings
 from calibrant.quant.spec.fit import BiasCorrection, Rounded
 from calibrant.quant.spec.matrices import from_matrices, per_row, row_channels, to_matrices
@@ -41,7 +42,9 @@ def fit_weights(
         matrices = to_matrices(users[0], context.weight(users[0]))
         for variant, factors, floor in _variants(context, encodings, users, matrices, inputs[0]):
             if variant.in_blocks:
-                rounded, restored = _in_blocks(context, users[0], variant, matrices, factors, variance, gptq)
+                rounded, restored = _in_blocks(
+                    context, users[0], variant, matrices, encodings[variant][users[0].source], variance, gptq
+                )
             else:
                 rounded, restored = _by_output(context, users[0], variant, matrices, factors, floor, variance, gptq)
             weights.append(rounded)
@@ -54,16 +57,16 @@ def fit_weights(
 def _blind_variants(context: FitContext, encodings: Encodings, layer: Layer) -> Iterator[Rounded]:
     """Block-wise kernels need no ranges, so they can run a layer that the data never reached."""
     yield _round_blindly(context, layer)
-    factors = {
-        precision: by_variable[layer.source].factors
+    ways = {
+        precision: by_variable[layer.source]
         for precision, by_variable in encodings.items()
         if precision.in_blocks and layer.reads in by_variable
     }
     if layer.kind == "table" and TABLE4 in context.precisions and has_blocks(layer):
-        factors[TABLE4] = np.ones(width_of(layer), np.float32)
-    for precision, each in factors.items():
+        ways[TABLE4] = plain_blocks(width_of(layer))
+    for precision, each in ways.items():
         matrix = np.moveaxis(context.weight(layer), layer.axis, 1)
-        yield _in_blocks(context, layer, precision, matrix[None], each, np.square(each)[None], None)[0]
+        yield _in_blocks(context, layer, precision, matrix[None], each, np.square(each.factors)[None], None)[0]
 
 
 def _round_blindly(context: FitContext, layer: Layer) -> Rounded:
@@ -138,12 +141,12 @@ def _in_blocks(
     layer: Layer,
     variant: Precision,
     matrices: Floats,
-    factors: Floats,
+    encoding: Encoding,
     variance: Floats,
     gptq: Gptq | None,
 ) -> tuple[Rounded, _Restored]:
-    width, outputs = matrices.shape[1:]
-    block, loudness = block_of(width), variance[0] / np.square(factors)
+    (width, outputs), factors = matrices.shape[1:], encoding.factors
+    block, loudness = encoding.block, variance[0] / np.square(factors)
     levels = np.empty((outputs, math.ceil(width / block), block), np.uint8)
     scales, zero_points = np.empty((2, *levels.shape[:2], 1), np.float32)
     for part in _chunks(outputs, width):
