@@ -15,8 +15,8 @@ SHARP_NATS = 0.25
 LEAST_SHARPNESS = 1e-5
 # Likewise where a smaller share of elements than this is not 0, as in the mask of a small object.
 DENSE_SHARE = 0.02
-# One row may have this many times the mean's KL limit: 0.4 to 2 nats by default.
-ROW_KL_TIMES = 16, 80
+# One row may have this many times the mean's KL limit: 0.4 to 1 nat by default.
+ROW_KL_TIMES = 16, 40
 # Between those, this many for each nat of sharpness: by default, three quarters of the error of no answer.
 ROW_KL_TIMES_A_NAT = 30
 # One row may be this much noisier than the worst twentieth.

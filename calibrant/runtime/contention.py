@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-# A quiet machine still has its daemons.
-CALM_SHARE = 0.1
+# A quiet machine still has its daemons. One rival for two cores costs several times this share of the time.
+CALM_SHARE = 0.2
 PROBES, CALM_PROBES, PROBE_BYTES = 10, 3, 1 << 23
 
 

@@ -61,7 +61,7 @@ def test_unknown_references(command, results, ref, cause):
 def test_two_runs_differ_in_data_settings_and_metrics(command, results):
     diff = command("diff", "good", "bad", "--json").json
     assert (diff["same"], diff["inputs"]) == (False, ["eval"])
-    assert [pair for name, pair in diff["settings"].items() if "min_int8_share" in name] == [[0.5, 0.6]]
+    assert [pair for name, pair in diff["settings"].items() if "min_int8_share" in name] == [[0.5, 0.95]]
     assert diff["metrics"]["kl"] == [result.metrics["kl"] for result in results]
     assert "min_int8_share" in command("diff", "good", "bad").stdout
     assert "the same model" in command("diff", "good", "good").stdout

@@ -29,6 +29,12 @@ def test_a_known_key_is_reused(store, counting):
     assert (store.path(changed.artifact).read_text(), changed.maker) == ("1", "two")
 
 
+def test_a_result_that_has_stopped_holding_is_made_again(store, counting):
+    first = perform(store, "search", {}, counting, "busy")
+    second = perform(store, "search", {}, counting, "quiet", lambda _, ref: ref != first.artifact)
+    assert perform(store, "search", {}, counting, "later") == second != first
+
+
 def test_the_key_has_the_name_and_the_versions_but_not_the_arguments_order(monkeypatch):
     key = step_key("a", {"x": 1, "y": 2})
     assert key == step_key("a", {"y": 2, "x": 1}) != step_key("b", {"x": 1, "y": 2})

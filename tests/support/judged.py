@@ -13,7 +13,7 @@ SHOWN = MARKUP.replace("\x1b", r"\x1b")
 
 
 def judged_runs(folder, home):
-    """The failed run is judged on rows far larger than those that it was calibrated on."""
+    """The failed run is judged on rows far larger than those that it was calibrated on, and has no safer plan."""
     model = tiny_model()
     model.graph.node[0].name = MARKUP
     model.graph.node[0].output[0] = model.graph.node[1].input[0] = f"{MARKUP} out"
@@ -21,7 +21,7 @@ def judged_runs(folder, home):
     results = {}
     for name, settings in {
         "good": {"registry.name": "tiny"},
-        "bad": {"eval": "large.npz", "gate.min_int8_share": 0.6},
+        "bad": {"eval": "large.npz", "gate.min_int8_share": 0.95},
     }.items():
         job = write_tiny_job(folder, name=name, home=home, **settings)
         onnx.save(model, folder / "model.onnx")
