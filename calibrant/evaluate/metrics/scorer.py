@@ -108,8 +108,9 @@ class Scorer(ABC):
     def _conclude(self, base: float, other: float, gap: Interval, rows: int) -> MetricResult:
         """`gap` is the interval of base less other."""
         scale = (1 if self.choice.higher_is_better else -1) * (self._whole(base) or 1)
-        loss = (base - other) / scale
-        low, high = sorted(bound / scale for bound in gap)
+        # Adding 0 turns -0, which would be printed, into 0.
+        loss = (base - other) / scale + 0
+        low, high = sorted(bound / scale + 0 for bound in gap)
         if math.isnan(loss) or loss == math.inf:
             loss = low = high = math.inf
         elif high - low < NO_SPREAD:
