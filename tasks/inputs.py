@@ -25,7 +25,8 @@ from calibrant.gate.candidate import load_candidate
 from calibrant.graph.missing_values import data_signature
 from calibrant.graph.signature import Signature
 from calibrant.modelio.destination import check_destination
-from calibrant.modelio.load import Located, companion_files, find_model, load_model, load_notes, model_files
+from calibrant.modelio.load import load_model, load_notes
+from calibrant.modelio.locate import Located, companion_files, find_model, model_files
 from calibrant.records import Ref
 from calibrant.runtime.protocol import load_runtime
 from calibrant.store.graphs import get_graph

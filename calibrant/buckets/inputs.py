@@ -11,7 +11,7 @@ from calibrant.buckets.bucket import Bucket, Versions
 from calibrant.buckets.mirror import Mirror, mirror_of
 from calibrant.errors import InputError
 from calibrant.modelio.folder_files import COMPANION, FolderFiles
-from calibrant.modelio.load import Located, external_locations
+from calibrant.modelio.locate import Located, external_locations
 from calibrant.store.objects import Store
 
 

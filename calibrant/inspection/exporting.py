@@ -9,7 +9,7 @@ from calibrant.errors import GateError, InputError
 from calibrant.inspection.references import REGISTRY, Artifact, StoredRun, registered_run, resolve
 from calibrant.modelio.destination import check_destination
 from calibrant.modelio.export import write_file, write_model
-from calibrant.modelio.load import model_files
+from calibrant.modelio.locate import model_files
 from calibrant.modelio.stored_folder import stored_folder
 from calibrant.records import Destination, Record
 from calibrant.report.account import Account

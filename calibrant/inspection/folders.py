@@ -5,7 +5,7 @@ from pathlib import Path
 from calibrant.inspection.graph_diff import Changes, GraphDiff, diff_graphs
 from calibrant.inspection.models import ModelFacts, ModelFile
 from calibrant.modelio.folder_files import FolderFiles
-from calibrant.modelio.load import companion_files
+from calibrant.modelio.locate import companion_files
 from calibrant.records import Record
 from calibrant.store.objects import file_digest
 

@@ -12,7 +12,7 @@ from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.errors import InputError
 from calibrant.graph.signature import Port, Signature, signature_of
 from calibrant.modelio.external_data import all_tensors
-from calibrant.modelio.load import model_files, sibling
+from calibrant.modelio.locate import model_files, sibling
 from calibrant.modelio.wire import read_skeleton
 from calibrant.records import Record
 from calibrant.report.operators import count_operators

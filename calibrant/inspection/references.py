@@ -12,7 +12,7 @@ from calibrant.buckets.inputs import download_model
 from calibrant.config.addresses import is_in_bucket
 from calibrant.errors import InputError, redact
 from calibrant.modelio.hub import SCHEME
-from calibrant.modelio.load import locate_model
+from calibrant.modelio.locate import locate_model
 from calibrant.records import Ref
 from calibrant.report.account import damaged
 from calibrant.store.claims import ClaimingStore

@@ -1,17 +1,13 @@
 """From the user's model file or folder to the source graph in the store."""
 
 import json
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from shutil import copyfile
-from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
-from calibrant.config.addresses import refuse_address
 from calibrant.errors import InputError
 from calibrant.graph.constants import tensor_of
 from calibrant.graph.origins import METADATA_PREFIX, record_origins
@@ -21,13 +17,13 @@ from calibrant.graph.scopes import is_op, producer_of, scopes, walk
 from calibrant.graph.shapes.inference import inferred_types
 from calibrant.graph.signature import signature_of
 from calibrant.modelio.branches import is_branch
-from calibrant.modelio.external_data import import_weights, own_folders, weight_files, weight_locations
+from calibrant.modelio.external_data import import_weights
 from calibrant.modelio.folder_files import MERGED, FolderFiles
-from calibrant.modelio.hub import SCHEME, HubFile
-from calibrant.modelio.limits import OLDEST_OPSET, TOO_DEEP, check_graph_size, check_tensor_size
+from calibrant.modelio.limits import OLDEST_OPSET, check_tensor_size
+from calibrant.modelio.locate import companion_files, model_files
+from calibrant.modelio.model_file import read_model_file
 from calibrant.modelio.repair import Repair
 from calibrant.modelio.stored_folder import FOLDER, StoredFolder
-from calibrant.modelio.wire import read_skeleton
 from calibrant.records import Ref
 from calibrant.store.graphs import get_graph, put_graph
 from calibrant.store.objects import Store
@@ -35,63 +31,6 @@ from calibrant.store.objects import Store
 RENAMED = f"{METADATA_PREFIX}renamed"
 INTEGER_OPERATORS = ("QLinear", "QGemm", "QAttention", "QEmbed", "DynamicQuantize", "MatMulInteger", "ConvInteger")
 BLOCK_OPERATORS = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
-
-
-class Located(NamedTuple):
-    path: Path
-    """A file or a folder on this machine."""
-    notes: tuple[str, ...] = ()
-
-
-def find_model(uri: str) -> Located:
-    """Of a model on the hub, just the files that are needed are downloaded."""
-    refuse_address(uri, "a model", (SCHEME,))
-    if uri.startswith(SCHEME):
-        return _from_the_hub(uri)
-    path = Path(uri).expanduser().absolute()
-    if path.is_dir():
-        return Located(path, FolderFiles.at(path).notes)
-    _check_is_file(path)
-    return Located(path)
-
-
-def locate_model(uri: str) -> Path:
-    return find_model(uri).path
-
-
-def sibling(uri: str, filename: str) -> Path | None:
-    """A file beside the model, or else at the top of its repository (locally: above a folder named `onnx`)."""
-    if uri.startswith(SCHEME):
-        return HubFile.parse(uri).nearest(filename)
-    path = Path(uri).expanduser().absolute()
-    folder = path if path.is_dir() else path.parent
-    folders = [folder, folder.parent] if folder.name == "onnx" else [folder, path / "onnx"]
-    return next((place / filename for place in folders if (place / filename).is_file()), None)
-
-
-def model_files(path: Path) -> list[Path]:
-    """Each ONNX file, followed by those of its external weights."""
-    if path.is_dir():
-        found = FolderFiles.at(path)
-        return [file for name in found.models + found.branches for file in model_files(path / name)]
-    return list(dict.fromkeys([path, *weight_files(_read(path), path).values()]))
-
-
-def external_locations(path: Path) -> list[str]:
-    """The other files that hold the model's weights, relative to its folder. They need not be there yet."""
-    return [location for location in weight_locations(_read(path)) if location != path.name]
-
-
-def companion_files(path: Path) -> dict[str, Path]:
-    """What goes from a model's folder into the result as it is, by name."""
-    if not path.is_dir():
-        return {}
-    found = FolderFiles.at(path)
-    folders = [path.resolve(), *own_folders(path / found.models[0])]
-    for name in found.companions:
-        if not ((path / name).is_file() and any(map((path / name).resolve().is_relative_to, folders))):
-            raise InputError(f"{path / name} leads to no file of the model's folder. Put a copy in its place.")
-    return {name: path / name for name in found.companions}
 
 
 def load_model(store: Store, path: Path, *, float_only: bool = True) -> Ref:
@@ -124,7 +63,7 @@ def _load_folder(store: Store, path: Path, float_only: bool) -> Ref:
 
 
 def _load_file(store: Store, path: Path, float_only: bool) -> Ref:
-    proto = _read(path)
+    proto = read_model_file(path)
     try:
         _check_opset(proto)
         _drop_weights_from_inputs(proto)
@@ -162,65 +101,6 @@ def load_notes(model: ir.Model) -> tuple[str, ...]:
     for name in folder.strangers if folder else ():
         notes.append(f"{name} is not in the result: it could not be shown to compute what {MERGED} does.")
     return tuple(notes)
-
-
-def _from_the_hub(uri: str) -> Located:
-    source = HubFile.parse(uri)
-    if not source.is_folder:
-        return Located(_download_graph(source))
-    snapshot, names = source.snapshot()
-    found = FolderFiles.among(names, uri, exported_from=source.repo)
-    for name in found.models + found.branches + found.companions:
-        download = _download if name in found.companions else _download_graph
-        download(replace(source, revision=snapshot.name, path=source.path / name))
-    return Located(snapshot / source.path, found.notes)
-
-
-def _download_graph(model: HubFile) -> Path:
-    path = _download(model)
-    # The snapshot's folder is named after its commit: the weights must come from the same one.
-    commit = path.parents[len(model.path.parts) - 1].name
-    for location in external_locations(path):
-        _download(replace(model, revision=commit, path=model.path.parent / location))
-    return path
-
-
-def _download(file: HubFile) -> Path:
-    path = file.download()
-    if path is None:
-        raise InputError(f"{SCHEME}{file.repo} has no file {str(file.path)!r}. Check the repository's list of files.")
-    return path
-
-
-def _check_is_file(path: Path) -> None:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name the .onnx file in it.")
-    if not path.is_file():
-        raise InputError(f"There is no model file at {path}. Check the path.")
-
-
-def _read(path: Path) -> onnx.ModelProto:
-    _check_is_file(path)
-    try:
-        proto = read_skeleton(path) if path.stat().st_size else onnx.ModelProto()
-    except PermissionError as error:
-        raise InputError(f"You have no permission to read {path}.") from error
-    except DecodeError as error:
-        raise InputError(TOO_DEEP if "depth" in str(error).lower() else _why_unreadable(path)) from error
-    if not proto.graph.output:
-        raise InputError(_why_unreadable(path))
-    check_graph_size(proto)
-    return proto
-
-
-def _why_unreadable(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(32)
-    if start.startswith(b"version https://git-lfs"):
-        return f"{path} is a Git LFS pointer, not the model. Fetch the model with `git lfs pull`."
-    if start.startswith((b"PK", b"\x80", b"\x89HDF")) or start[4:8] in (b"TFL3", b"ORTM"):
-        return f"{path} is an archive or another framework's file, not an ONNX model. Export the model to ONNX."
-    return f"{path} is not an ONNX model, or is cut short. Copy or export it again."
 
 
 def _check_opset(proto: onnx.ModelProto) -> None:

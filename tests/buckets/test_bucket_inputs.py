@@ -10,7 +10,8 @@ from support.s3 import KEY, SECRET
 
 from calibrant.buckets.inputs import download_data, download_model
 from calibrant.errors import CalibrantError, InputError
-from calibrant.modelio.load import load_model, sibling
+from calibrant.modelio.load import load_model
+from calibrant.modelio.locate import sibling
 
 
 def test_a_model_comes_with_its_weights_and_companions_alone(store, s3, bucket, tmp_path):

@@ -13,7 +13,8 @@ from calibrant.errors import InputError
 from calibrant.modelio.destination import check_destination
 from calibrant.modelio.export import model_bytes, write_model
 from calibrant.modelio.folder_files import DECODER, RECEIPT, WITH_PAST
-from calibrant.modelio.load import load_model, load_notes, model_files, sibling
+from calibrant.modelio.load import load_model, load_notes
+from calibrant.modelio.locate import model_files, sibling
 from calibrant.store.graphs import get_graph
 
 

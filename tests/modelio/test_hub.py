@@ -12,7 +12,8 @@ from support.graphs import load, model_of
 
 from calibrant.errors import CalibrantError, InputError
 from calibrant.modelio.hub import HubFile
-from calibrant.modelio.load import find_model, load_model, locate_model, sibling
+from calibrant.modelio.load import load_model
+from calibrant.modelio.locate import find_model, locate_model, sibling
 
 COMMIT = "c0ffee" + "0" * 34
 URI = "hf://owner/repo/onnx/model.onnx"

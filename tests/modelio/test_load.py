@@ -9,7 +9,8 @@ from calibrant.errors import InputError
 from calibrant.graph.signature import signature_of
 from calibrant.modelio import export, limits
 from calibrant.modelio.export import model_bytes, write_model
-from calibrant.modelio.load import load_model, locate_model, model_files, sibling
+from calibrant.modelio.load import load_model
+from calibrant.modelio.locate import locate_model, model_files, sibling
 from calibrant.runtime.ort import open_session
 from calibrant.store.graphs import get_graph
 

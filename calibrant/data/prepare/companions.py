@@ -10,7 +10,7 @@ from calibrant.data.formats.table import WORD_NAMES, Table, find_column
 from calibrant.data.prepare.input_roles import TOKEN_IDS
 from calibrant.errors import InputError
 from calibrant.modelio.hub import SCHEME, HubFile
-from calibrant.modelio.load import sibling
+from calibrant.modelio.locate import sibling
 
 MAX_SETTINGS_BYTES = 1 << 26
 
