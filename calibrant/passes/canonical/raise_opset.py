@@ -2,10 +2,8 @@
 
 import onnx_ir as ir
 
-from calibrant.passes.canonical.opset_changes import raise_opset_to
+from calibrant.graph.opsets import LOWEST_OPSET, raise_opset_to
 from calibrant.store.objects import Store
-
-LOWEST_OPSET = 17
 
 
 def raise_opset(model: ir.Model, store: Store) -> None:

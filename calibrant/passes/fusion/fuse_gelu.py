@@ -8,8 +8,8 @@ from math import pi, sqrt
 import onnx_ir as ir
 
 from calibrant.graph.edit import Editor
+from calibrant.graph.opsets import raise_opset_to
 from calibrant.graph.scopes import is_op, walk
-from calibrant.passes.canonical.opset_changes import raise_opset_to
 from calibrant.passes.fusion.arithmetic import Polynomial, fuse, result_of, variable_of
 from calibrant.store.objects import Store
 

@@ -18,7 +18,7 @@ from calibrant.graph.origins import inherit
 from calibrant.graph.scopes import input_at, is_op, is_read, producer_of, walk
 from calibrant.graph.shapes.inference import infer_shapes
 
-NEWEST_TARGET = 20
+LOWEST_OPSET, NEWEST_TARGET = 17, 20
 Adapter = Callable[[Editor, ir.Node], None]
 
 
