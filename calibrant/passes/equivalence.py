@@ -22,6 +22,7 @@ ROWS = 2
 MOST_NOISE = 1e-5
 MOST_NOISE_OF_FP16 = 1e-3
 MOST_DISAGREEMENT = 0.01
+ZEROING_PADDING = ("skip-padded-outputs", "skip-unpooled-padding")
 
 
 def check_passes(store: Store, *, source: Ref, passes: list[tuple[str, Ref]], rows: Ref) -> Ref:
@@ -62,7 +63,7 @@ def guilty_pass(
         if graph == source:
             probes[:] = map(fed.follow, probes, answers)
         results = [output for answer in answers for output in answer]
-        if mask is None or "skip-padded-outputs" not in active:
+        if mask is None or active.isdisjoint(ZEROING_PADDING):
             return list(results)
         return [each[mask] if getattr(each, "shape", ())[:2] == mask.shape else each for each in results]
 

@@ -37,6 +37,7 @@ REWRITING = dict(
         _built_in("canonical/merge-subexpressions", needs=(Fact.INITIALIZERS,)),
         _built_in("canonical/tie-tables", needs=CANONICAL),
         _built_in("fusion/fuse-layernorm", needs=SHAPED),
+        _built_in("fusion/fuse-rmsnorm", needs=SHAPED),
         _built_in("fusion/fuse-gelu", needs=SHAPED),
         _built_in("fusion/fuse-hardswish", needs=SHAPED),
         _built_in("layout/mark-agnostic", needs=(Fact.INLINED,), gives=(Fact.AGNOSTIC,)),
@@ -49,6 +50,7 @@ REWRITING = dict(
         _built_in("attention/drop-unread-rows", needs=SHAPED),
         _built_in("fusion/merge-matmuls", needs=CANONICAL),
         _built_in("attention/skip-padded-outputs", needs=SHAPED),
+        _built_in("attention/skip-unpooled-padding", needs=SHAPED),
         _built_in("attention/skip-padding", needs=SHAPED),
         _built_in("attention/fuse-rotary", needs=SHAPED),
         _built_in("attention/fuse-attention", needs=SHAPED),
@@ -57,7 +59,7 @@ REWRITING = dict(
     ]
 )
 # These run only when `passes.extra` names them.
-OPTIONAL = ("merge-matmuls", "skip-padded-outputs")
+OPTIONAL = ("merge-matmuls", "skip-padded-outputs", "skip-unpooled-padding")
 # These tidy up, after users' passes too.
 FINISHING = dict(
     [

@@ -10,6 +10,6 @@ skip_factors: false
 rungs: [static, weights]
 # Its builder takes an INT8 constant only before a DequantizeLinear.
 integer_tables: false
-# The first two make shapes depend on the data. The others replace attention that TensorRT fuses itself.
-skips_passes: [skip-padding, skip-padded-outputs, fuse-rotary, fuse-attention, share-keys]
+# The first three make shapes depend on the data. The others replace attention that TensorRT fuses itself.
+skips_passes: [skip-padding, skip-padded-outputs, skip-unpooled-padding, fuse-rotary, fuse-attention, share-keys]
 note: This model was not run on TensorRT. Its accuracy was measured in ONNX Runtime, and its speed there says nothing about a GPU.

@@ -28,6 +28,8 @@ def evaluate(node: ir.Node, inputs: Sequence[Contents | None], first: Dims | Non
         return data
     if op == "Cast" and node.attributes.get_int("to") in WIDE_INTEGERS:
         return data if all(abs(dim) < 2**31 for dim in data if isinstance(dim, int)) else None
+    if op == "Not":
+        return tuple(int(not flag) if isinstance(flag, int) else None for flag in data)
     if op in ("Gather", "Slice"):
         return pick(node, data, inputs[1])
     if op in ("Add", "Sub", "Mul", "Div", "Equal", "Where") and None not in inputs:

@@ -259,6 +259,7 @@ RULES: dict[str, Callable[[Symbolic, ir.Node, Dims], Dims | None]] = {
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
+    "GatherElements": lambda known, node, _: known.dims(node.inputs[1]),
     "GatherND": _gather_nd,
     "Gemm": _gemm,
     "MatMul": _matmul,

@@ -9,10 +9,7 @@ from calibrant.graph.operators import permutation_of
 from calibrant.graph.scopes import is_op, operand, sole_reader, walk
 from calibrant.graph.shapes.symbolic import Symbolic
 from calibrant.passes.attention.heads import SWAPPED, TURNED, Heads, heads_of, unrepeated
-from calibrant.passes.attention.pattern import Attention, Mask, attention_at, nan_guard_of
-
-# Adding this to a score gives what putting it in the score's place does.
-ABSORBING = -1e30
+from calibrant.passes.attention.pattern import ABSORBING, Attention, Mask, attention_at, nan_guard_of
 
 
 @dataclass(frozen=True)

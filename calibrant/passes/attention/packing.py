@@ -1,5 +1,7 @@
 """Nodes that gather the tokens which attention reads into `[1, tokens, width]`, and spread them out again."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -14,19 +16,28 @@ HEADS = f"{METADATA_PREFIX}heads"
 
 
 class Packer:
-    """Keeps each token that some query can attend to, and the first of each row.
+    """Keeps each token that some query can attend to or a pooling weighs, and the first of each row.
 
     A row that is masked throughout attends to all of its tokens, and so keeps them.
     """
 
-    def __init__(self, editor: Editor, mask: Mask, example: ir.Value, before: ir.Node) -> None:
-        """`example` is any `[batch, sequence, width]` value that is known before the node, as the mask must be."""
+    def __init__(
+        self,
+        editor: Editor,
+        masks: Mapping[Mask, bool],
+        weights: Sequence[ir.Value],
+        example: ir.Value,
+        before: ir.Node,
+    ) -> None:
+        """`example` is any `[batch, sequence, width]` value that is known before the node, as the others must be.
+
+        A mask maps to whether only kept tokens ask through it. `weights` are those of a pooling.
+        """
         self._editor, self._write = editor, editor.before(before, "tokens")
         self._splits: dict[int, ir.Value] = {}
         self._merges: dict[int, ir.Value] = {}
         grid = self._write("Shape", example, end=2)
-        later = self._write("Slice", self._write("Expand", self._attended(mask), grid), [1], [2**62], [1])
-        self._kept = self._write("Pad", later, [0, 1, 0, 0], 1)
+        self._kept = self._read_tokens(masks, weights, grid)
         kept = self._write("Reshape", self._kept, [-1])
         self._length = self._write("Gather", grid, 1)
         self._places = self._write("NonZero", kept)
@@ -63,16 +74,27 @@ class Packer:
         blanked = self._editor.at_end(output.graph, f"{output.name}_blanked")("Mul", output, factor)
         self._editor.replace(output, blanked, uses=())
 
-    def _attended(self, mask: Mask) -> ir.Value:
-        """1 for each key that some query of some head attends to, and else 0."""
-        added = mask.tensor
-        if mask.fill is not None:
-            added = self._write("Where", added, *map(float, mask.fill))
-        least = self._write("Sub", self._write.reduce("ReduceMax", added, [3], keepdims=1), MASKED_BY)
-        attended = self._write("Cast", self._write("GreaterOrEqual", added, least), to=int(ir.DataType.FLOAT))
-        return self._write(
-            "Cast", self._write.reduce("ReduceMax", attended, [1, 2], keepdims=0), to=int(ir.DataType.INT64)
-        )
+    def _read_tokens(self, masks: Mapping[Mask, bool], weights: Sequence[ir.Value], grid: ir.Value) -> ir.Value:
+        """`[batch, sequence]`: 1 for each token to keep, and else 0."""
+        write = self._write
+        read = [self._any(write("Cast", each, to=int(ir.DataType.BOOL)), [2]) for each in dict.fromkeys(weights)]
+        blind = []
+        for mask, is_asked_by_kept in masks.items():
+            added = mask.tensor if mask.fill is None else write("Where", mask.tensor, *map(float, mask.fill))
+            most = write.reduce("ReduceMax", added, [3], keepdims=1)
+            if is_asked_by_kept:
+                # A query that is masked throughout attends to every key, which matters only if it is kept itself.
+                blind.append(self._any(write("Less", most, -MASKED_BY / 2), [1, 3]))
+                most = write("Max", most, -MASKED_BY / 2)
+            read.append(self._any(write("GreaterOrEqual", added, write("Sub", most, MASKED_BY)), [1, 2]))
+        later = write("Slice", write("Expand", write("Max", *read), grid), [1], [2**62], [1])
+        kept = write("Pad", later, [0, 1, 0, 0], 1.0)
+        if blind:
+            kept = write("Max", kept, write.reduce("ReduceMax", write("Mul", write("Max", *blind), kept), [1]))
+        return write("Cast", kept, to=int(ir.DataType.INT64))
+
+    def _any(self, flags: ir.Value, axes: list[int]) -> ir.Value:
+        return self._write.reduce("ReduceMax", self._write("Cast", flags, to=int(ir.DataType.FLOAT)), axes, keepdims=0)
 
     def _gather(self, value: ir.Value, width: int, indices: ir.Value, before: ir.Node | None = None) -> ir.Value:
         stem = f"{value.name}_tokens"

@@ -14,6 +14,8 @@ from calibrant.graph.scopes import is_op, operand, producer_of, sole_reader, use
 
 MOST_STEPS = 4
 MOST_MOVES = 8
+# Adding this to a score gives what putting it in the score's place does.
+ABSORBING = -1e30
 MOVING = (*RESHAPING, "Expand", "Gather", "Slice", "Tile", "Transpose")
 
 

@@ -1,4 +1,4 @@
-"""`skip-padding` for a model that returns every token. The one pass that changes outputs: padded tokens give zeros."""
+"""`skip-padding` for a model that returns every token. It changes outputs: padded tokens give zeros."""
 
 import onnx_ir as ir
 

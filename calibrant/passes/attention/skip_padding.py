@@ -3,7 +3,8 @@
     [batch, sequence, width] -> pack -> MatMul, Add, Gelu, norms on [1, tokens, width] -> unpack -> attention -> pack
 
 A masked token reaches other tokens only as a key and a value of weight zero. So in a model that reads just the first
-token, nothing depends on it. Which tokens are masked is read from the attention mask itself, on each run.
+token, or that pools with weights of zero for it, nothing depends on it. Which tokens are masked is read from the
+masks themselves, on each run.
 """
 
 from collections import defaultdict
@@ -17,13 +18,13 @@ from calibrant.graph.operators import BROADCASTING, UNARY, permutation_of
 from calibrant.graph.scopes import is_op, operand, producer_of, scopes, sole_reader, values_read
 from calibrant.graph.shapes.dims import Dims
 from calibrant.graph.shapes.inference import infer_shapes
-from calibrant.graph.shapes.rows import Row, rows_needed, selected_row
 from calibrant.graph.shapes.symbolic import Symbolic
-from calibrant.passes.attention.packing import MASKED_BY, Packer
-from calibrant.passes.attention.pattern import Attention, Mask, attention_at
+from calibrant.passes.attention.packing import Packer
+from calibrant.passes.attention.pattern import Mask
+from calibrant.passes.attention.unread_tokens import MaskedKeys, UnreadTokens, masked_keys
 from calibrant.store.objects import Store
 
-TOKENWISE = (*UNARY, *BROADCASTING, "LayerNormalization", "MatMul", "Split")
+TOKENWISE = (*UNARY, *BROADCASTING, "LayerNormalization", "MatMul", "ReduceMean", "Slice", "Split")
 HEADS_FIRST, HEADS_FIRST_TURNED = (0, 2, 1, 3), (0, 2, 3, 1)
 
 
@@ -42,38 +43,33 @@ def pack_tokens(model: ir.Model, blanked: frozenset[ir.Value]) -> None:
 
 
 def _skip_in(graph: ir.Graph, known: Symbolic, editor: Editor, blanked: frozenset[ir.Value]) -> bool:
-    blocks: dict[tuple[Mask, Dims], list[Attention]] = defaultdict(list)
-    shared = _fed_by_no_layer(graph)
-    for attention in filter(None, map(attention_at, graph)):
-        weights = operand(attention.context)
-        dims = known.dims(weights) or ()
-        masks = [_for_all_queries(mask) for mask in attention.masks if mask.magnitude() > MASKED_BY / 10]
-        if len(dims) != 4 or len(masks) != 1 or len(known.dims(tensor := masks[0].tensor) or ()) != 4:
-            continue
-        if tensor in shared or (tensor.graph is not graph and tensor_of(tensor) is None):
-            blocks[masks[0], (dims[0], dims[3])].append(attention)
-    if not blocks:
+    by_grid: dict[Dims, list[MaskedKeys]] = defaultdict(list)
+    early = _fed_by_no_layer(graph)
+    for block in filter(None, (masked_keys(node, known) for node in graph)):
+        tensor = block.mask.tensor
+        is_early = tensor in early or (tensor.graph is not graph and tensor_of(tensor) is None)
+        if is_early and len(known.dims(tensor) or ()) == 4:
+            by_grid[block.grid].append(block)
+    if not by_grid:
         return False
-    mask, grid = max(blocks, key=lambda key: len(blocks[key]))
-    tokens = _Tokens(known, grid, blanked)
-    axes = tokens.sparing_nodes(graph, blocks[mask, grid])
-    nodes = tokens.packable(graph, axes)
+    blocks = max(by_grid.values(), key=len)
+    unread, tokens = UnreadTokens(graph, known, blocks, early, blanked), _Tokens(known, blocks[0].grid)
+    nodes = tokens.packable(graph, unread.axes)
     # Where only keys and values can be packed, the gain does not pay for shapes that depend on the data.
     if 2 * sum(map(_weight_size, nodes)) <= sum(map(_weight_size, graph)):
         return False
-    _hoist(mask.tensor, nodes[0])
-    packer = Packer(editor, mask, operand(nodes[0]), nodes[0])
-    for output in [value for value in dict.fromkeys(graph.outputs) if value.producer() in axes]:
+    masks: dict[Mask, bool] = {}
+    for block in blocks:
+        query_axis = len(known.dims(block.context.outputs[0]) or ()) - 2
+        has_rows = (known.dims(block.mask.tensor) or ())[2] == block.grid[1]
+        masks[block.mask] = masks.get(block.mask, has_rows) and query_axis in unread.axes.get(block.context, ())
+    for value in (*(mask.tensor for mask in masks), *unread.pooling_weights):
+        _hoist(value, nodes[0])
+    packer = Packer(editor, masks, unread.pooling_weights, operand(nodes[0]), nodes[0])
+    for output in [value for value in dict.fromkeys(graph.outputs) if value.producer() in unread.axes]:
         packer.blank(output, len(known.dims(output) or ()))
     _Rewriter(editor, tokens, packer).pack(nodes)
     return True
-
-
-def _for_all_queries(mask: Mask) -> Mask:
-    """The mask before `drop-unread-rows` took one query's row of it."""
-    cut = producer_of(mask.tensor, "Gather")
-    is_row = cut is not None and cut.attributes.get_int("axis") == 2 and len(operand(cut, 1).shape or ()) == 1
-    return Mask(operand(cut), mask.fill) if cut is not None and is_row else mask
 
 
 def _fed_by_no_layer(graph: ir.Graph) -> set[ir.Value]:
@@ -107,17 +103,17 @@ def _weight_size(node: ir.Node) -> int:
 
 
 class _Tokens:
-    """Finds the values of which no output depends on the masked tokens. Their first axis is the batch."""
+    """The values of `[batch, sequence, width]`, and the nodes that treat each of their tokens alone."""
 
-    def __init__(self, known: Symbolic, grid: Dims, blanked: frozenset[ir.Value]) -> None:
-        self.known, self.grid, self.blanked = known, grid, blanked
+    def __init__(self, known: Symbolic, grid: Dims) -> None:
+        self.known, self.grid = known, grid
 
-    def packable(self, graph: ir.Graph, axes: dict[ir.Node, int]) -> list[ir.Node]:
+    def packable(self, graph: ir.Graph, axes: dict[ir.Node, set[int]]) -> list[ir.Node]:
         """In order: the layers that can run on packed tokens, and the token-wise nodes that follow them."""
         found: dict[ir.Node | None, None] = {}
         for node in graph:
             follows = any(value is not None and value.producer() in found for value in node.inputs)
-            if axes.get(node) == 1 and (follows or _weight_size(node)) and self._is_tokenwise(node):
+            if 1 in axes.get(node, ()) and (follows or _weight_size(node)) and self._is_tokenwise(node):
                 found[node] = None
         return list(filter(None, found))
 
@@ -125,35 +121,6 @@ class _Tokens:
         """The last length of a `[batch, sequence, width]` value, and 0 for any other."""
         dims = self.known.dims(value) or ()
         return dims[2] if len(dims) == 3 and dims[:2] == self.grid and isinstance(dims[2], int) else 0
-
-    def sparing_nodes(self, graph: ir.Graph, blocks: list[Attention]) -> dict[ir.Node, int]:
-        """The token axis of each node whose outputs matter at kept tokens only."""
-        spared = {(block.scores, 1): 3 for block in blocks} | {(block.context, 1): 2 for block in blocks}
-        axes = {}
-        for node in reversed(graph):
-            if node.domain != "" or not node.inputs:
-                continue
-            axis = self._token_axis(node, spared)
-            if axis is not None and (needs := rows_needed(node, Row(axis, 0), self.known)) is not None:
-                axes[node] = axis
-                by_batch = rows_needed(node, Row(0, 0), self.known) or {}
-                for index, row in needs.items():
-                    if self.grid[0] == 1 or by_batch.get(index) == Row(0, 0):
-                        spared[node, index] = row.axis
-            elif (first := selected_row(node, self.known)) is not None and first.axis and first.position == 0:
-                spared[node, 0] = first.axis
-        return axes
-
-    def _token_axis(self, node: ir.Node, spared: dict[tuple[ir.Node, int], int]) -> int | None:
-        uses = (use for value in node.outputs for use in value.uses() if not is_op(use.node, "Shape"))
-        axes = {spared.get(use) for use in uses}
-        axes |= {1 if value in self.blanked else None for value in node.outputs if value.is_graph_output()}
-        axis = axes.pop() if len(axes) == 1 else None
-        for value in node.outputs:
-            dims = self.known.dims(value) or ()
-            if not axis or axis >= len(dims) or (dims[0], dims[axis]) != self.grid:
-                return None
-        return axis
 
     def _is_tokenwise(self, node: ir.Node) -> bool:
         if not is_op(node, *TOKENWISE) or not all(map(self.width, node.outputs)):

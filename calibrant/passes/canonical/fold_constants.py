@@ -58,8 +58,9 @@ class _Folder:
     def fold(self, node: ir.Node) -> bool:
         if not any(map(is_read, node.outputs)):
             return False
-        if is_op(node, "If"):
-            return self._take_branch(node)
+        if is_op(node, "If") and (condition := scalar_of(node.inputs[0])) is not None:
+            take_branch(self.editor, node, bool(condition))
+            return True
         if not is_pure(node) or is_op(node, "QuantizeLinear", "DequantizeLinear"):
             return False
         if is_op(node, "Range"):
@@ -121,21 +122,20 @@ class _Folder:
         self.editor.replace_by_constants(node, [ir.Tensor(np.array(picked, np.int64).reshape(layout))])
         return True
 
-    def _take_branch(self, node: ir.Node) -> bool:
-        condition = scalar_of(node.inputs[0])
-        if condition is None or node.graph is None:
-            return False
-        branch = node.attributes["then_branch" if condition else "else_branch"].as_graph()
-        results, nodes = list(branch.outputs), list(branch)
-        branch.outputs.clear()
-        for name in list(branch.initializers):
-            node.graph.initializers.add(branch.initializers.pop(name))
-        branch.remove(nodes)
-        node.append(nodes)
-        for output, result in zip(node.outputs, results, strict=True):
-            self.editor.replace(output, result)
-        self.editor.prune(node)
-        return True
+
+def take_branch(editor: Editor, node: ir.Node, condition: bool) -> None:
+    """Puts the nodes of one branch in the place of an If."""
+    assert node.graph is not None
+    branch = node.attributes["then_branch" if condition else "else_branch"].as_graph()
+    results, nodes = list(branch.outputs), list(branch)
+    branch.outputs.clear()
+    for name in list(branch.initializers):
+        node.graph.initializers.add(branch.initializers.pop(name))
+    branch.remove(nodes)
+    node.append(nodes)
+    for output, result in zip(node.outputs, results, strict=True):
+        editor.replace(output, result)
+    editor.prune(node)
 
 
 def _spell_as_cast(node: ir.Node) -> bool:

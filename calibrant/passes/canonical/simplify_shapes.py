@@ -10,6 +10,7 @@ from calibrant.graph.shapes.contents import WIDE_INTEGERS
 from calibrant.graph.shapes.dims import Dim, Dims, constant_target
 from calibrant.graph.shapes.inference import infer_shapes
 from calibrant.graph.shapes.symbolic import Symbolic
+from calibrant.passes.canonical.fold_constants import take_branch
 from calibrant.store.objects import Store
 
 # A constant shape lets inference go further, which can make more shapes constant.
@@ -43,6 +44,10 @@ class _Simplifier:
             if node.domain == "" and node.inputs and node.outputs:
                 changed |= any(rule(node) for rule in rules)
         self.editor.release(*self.released)
+        for node in walk(self.model.graph):
+            if is_op(node, "If") and (condition := self.known.contents(node.inputs[0])) in ((0,), (1,)):
+                take_branch(self.editor, node, condition == (1,))
+                changed = True
         return changed
 
     def _bypass(self, node: ir.Node) -> bool:
