@@ -48,6 +48,8 @@ class OutputOptions(Section):
 
     kinds: dict[str, OutputKind] = Field(default_factory=dict)
     """By output name: `scores` or `sigmoid` (KL divergence), `values` (SQNR), `exact` (agreement) or `ignore`."""
+    min_score: float = Field(default=0.25, gt=0, le=0.8)
+    """The score from which a detector's box counts as found."""
     batch_size: int = Field(default=8, ge=1)
     """The most rows in one run while accuracy is measured. Large outputs get smaller batches."""
     disk_limit_mb: int = Field(default=2048, ge=1)
@@ -76,6 +78,8 @@ class GateOptions(Section):
     """The lowest signal-to-noise ratio on the worst twentieth of rows, against the mean signal power."""
     min_agreement: float = Field(default=0.99, ge=0, le=1)
     """The lowest share of integer and boolean elements that equal FP32's."""
+    min_detection_agreement: float = Field(default=0.95, ge=0, le=1)
+    """The lowest agreement of a detector's boxes with FP32's."""
     max_metric_loss: float = Field(default=0.01, ge=0)
     """The highest loss of the task metric, as a share of the FP32 score."""
     min_int8_share: float = Field(default=0.5, ge=0, le=1)

@@ -32,7 +32,7 @@ class Deviation(Record):
     sharpness: float
     """The error of a model that answers nothing: the KL divergence of equal scores, or the share that is not 0."""
     agreement: float
-    """Of top classes for class scores; of elements for exact outputs."""
+    """Of top classes for class scores; of elements for exact outputs; of boxes for detections."""
     not_finite_rows: tuple[int, ...]
     misshapen_rows: tuple[int, ...]
     place: str | None = None
@@ -42,6 +42,10 @@ class Deviation(Record):
     rarest_error: float | None = None
     """Of the worst row in a thousand: its KL divergence, or its noise over its own or the mean signal power."""
     rarest_rows: tuple[int, ...] = ()
+    boxes: int | None = None
+    """Of detections: how many FP32 finds. `noise` is then of their scores, and a `rarest_error` of 1 is ruin."""
+    smooth_noise: float | None = None
+    """Of detections: an error of boxes and scores that adds up like noise power."""
 
     @property
     def title(self) -> str:

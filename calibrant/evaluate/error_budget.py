@@ -50,6 +50,14 @@ def fidelity_checks(deviation: Deviation, options: GateOptions) -> Iterator[tupl
             fewest, most = ROW_KL_TIMES
             allowed = max(fewest * allowed, options.max_kl * min(most, ROW_KL_TIMES_A_NAT * deviation.sharpness))
             yield check("ruined_row", kl, allowed, f"KL divergence {kl:.3g} nats{rarest} (at most {allowed:.3g})")
+    elif deviation.kind == "detections":
+        least = options.min_detection_agreement
+        message = f"agreement {deviation.agreement:.3f} with FP32's {deviation.boxes} detections (at least {least:g})"
+        yield check("detections", 1 - deviation.agreement, 1 - least, message)
+        message = f"SQNR {decibels(deviation.noise):.1f} dB of their scores (at least {options.min_sqnr_db:g})"
+        yield check("sqnr", deviation.noise, 10 ** (-options.min_sqnr_db / 10), message)
+        if (ruin := deviation.rarest_error or 0) > 1:
+            yield check("ruined_row", ruin, 1, f"most detections differ on {list_rows(deviation.rarest_rows)}")
     elif deviation.kind == "exact":
         density = min(1, deviation.sharpness / DENSE_SHARE) or 1
         allowed, why = (1 - options.min_agreement) * density, ", as FP32's are nearly all 0" * (density < 1)

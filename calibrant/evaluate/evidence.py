@@ -5,6 +5,7 @@ import numpy as np
 from calibrant.arrays import Array
 from calibrant.config.gate import OutputKind
 from calibrant.data.batch import Batch
+from calibrant.detection.head import Head
 from calibrant.errors import InputError
 from calibrant.evaluate.outputs import CLASS_SCORES, Kind, OutputLayout
 
@@ -18,6 +19,8 @@ class Evidence:
         self.name, self.maker, self.parts, self.row_axis = name, maker, parts, row_axis
         self.vocabulary = vocabulary
         self.is_float = False
+        self.head: Head | None = None
+        """If it holds a detector's boxes."""
         self.low = self.high = np.nan
         self.shapes: dict[tuple[Shape, ...], set[Shape]] = {}
         """The output's shapes, by the shapes of the feeds."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from calibrant.arrays import Array
 from calibrant.config.gate import GateOptions
 from calibrant.evaluate.accumulator import RATIO_LIMIT, Deviation, ErrorAccumulator
+from calibrant.evaluate.detections import DetectionAccumulator
 from calibrant.evaluate.error_budget import fidelity_checks
 from calibrant.evaluate.outputs import OutputLayout
 from calibrant.evaluate.reference import Expected, Reference
@@ -28,19 +29,26 @@ class Comparison:
 
     def __init__(self, layouts: Sequence[OutputLayout]) -> None:
         self.accumulators = {
-            index: ErrorAccumulator(layout) for index, layout in enumerate(layouts) if layout.kind != "ignore"
+            index: ErrorAccumulator(layout)
+            for index, layout in enumerate(layouts)
+            if layout.kind not in ("ignore", "detections")
         }
+        heads = (layout.head for layout in layouts if layout.kind == "detections")
+        self._detectors = [DetectionAccumulator(head, layouts) for head in heads if head]
+        self.judges: list[ErrorAccumulator | DetectionAccumulator] = [*self._detectors, *self.accumulators.values()]
 
     def add(self, expected: Expected, outputs: Sequence[Array]) -> None:
         for index, accumulator in self.accumulators.items():
             accumulator.add(expected.batch, expected.outputs[index], outputs[index], expected.part_numbers[index])
+        for detector in self._detectors:
+            detector.add(expected.batch, expected.outputs, outputs)
 
     @property
     def is_misshapen(self) -> bool:
-        return any(accumulator.misshapen for accumulator in self.accumulators.values())
+        return any(judge.misshapen for judge in self.judges)
 
     def deviations(self) -> tuple[Deviation, ...]:
-        return tuple(deviation for accumulator in self.accumulators.values() for deviation in accumulator.deviations())
+        return tuple(deviation for judge in self.judges for deviation in judge.deviations())
 
 
 def measure_fidelity(
@@ -64,4 +72,6 @@ def fidelity_of(deviations: tuple[Deviation, ...], options: GateOptions) -> Fide
 def _noise(deviation: Deviation) -> float:
     if deviation.not_finite_rows or deviation.misshapen_rows:
         return RATIO_LIMIT
+    if deviation.smooth_noise is not None:
+        return deviation.smooth_noise
     return 1 - deviation.agreement if deviation.kind == "exact" else deviation.noise

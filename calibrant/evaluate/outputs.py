@@ -6,9 +6,10 @@ import numpy as np
 
 from calibrant.arrays import Array
 from calibrant.data.batch import Batch
+from calibrant.detection.head import Head
 from calibrant.records import Record
 
-Kind = Literal["logits", "probabilities", "sigmoid", "values", "exact", "ignore"]
+Kind = Literal["logits", "probabilities", "sigmoid", "values", "exact", "detections", "ignore"]
 CLASS_SCORES = ("logits", "probabilities", "sigmoid")
 
 
@@ -29,6 +30,8 @@ class OutputLayout(Record):
     """The inputs of a final Concat."""
     may_be_sigmoid: bool = False
     """Whether nothing shows that these logits go through a softmax, so that they must hold up under a sigmoid too."""
+    head: Head | None = None
+    """On the output that holds a detector's boxes: how it and the other `detections` are read together."""
 
     @property
     def row_shape(self) -> tuple[int | None, ...]:

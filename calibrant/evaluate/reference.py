@@ -14,8 +14,10 @@ from calibrant.config.gate import MetricOptions, OutputOptions
 from calibrant.data.batch import Batch
 from calibrant.data.dataset import Dataset
 from calibrant.data.generation.loop import STEP_LOGITS, TOKENS
+from calibrant.detection.head import Head
 from calibrant.errors import InputError
 from calibrant.evaluate.evidence import Evidence
+from calibrant.evaluate.finding import find_head
 from calibrant.evaluate.metrics.scorer import MetricChoice
 from calibrant.evaluate.metrics.selection import choose_metric
 from calibrant.evaluate.outputs import OutputLayout
@@ -53,6 +55,8 @@ class Reference(Document):
     layouts: tuple[OutputLayout, ...]
     metric: MetricChoice | None
     notes: tuple[str, ...]
+    telling: tuple[int, ...] = ()
+    """The batches in which a detector finds something."""
 
     def drive(self, store: Store, session: Session) -> Session:
         """A model's session as one that answers this reference's batches."""
@@ -62,7 +66,8 @@ class Reference(Document):
         """With a limit, batches of about that many rows in all, spread evenly over short and long rows."""
         total = len(self.offsets)
         count = total if limit is None else min(total, max(1, round(total * limit / self.row_limit)))
-        chosen = {(2 * index + 1) * total // (2 * count) for index in range(count)}
+        among = self.telling if count < len(self.telling) else range(total)
+        chosen = {among[(2 * index + 1) * len(among) // (2 * count)] for index in range(count)}
         dataset = Dataset(store, self.rows)
         batches = dataset.batches(self.batch_size, limit=self.row_limit)
         with store.path(self.arrays).open("rb") as file:
@@ -126,6 +131,26 @@ def reference_outputs(
                         np.save(file, array, allow_pickle=False)
 
     arrays = store.put_file(write, ".bin")
+    unjudged = Reference(
+        source=source,
+        rows=rows,
+        arrays=arrays,
+        offsets=tuple(offsets),
+        batch_size=batch_size,
+        row_limit=limit,
+        layouts=tuple(seen.layout("ignore") for seen in evidence),
+        metric=None,
+        notes=(),
+    )
+
+    def answers(limit: int | None = None) -> Iterator[tuple[Batch, list[Array]]]:
+        return ((expected.batch, expected.outputs) for expected in unjudged.batches(store, limit))
+
+    # A few rows need not show anything: whoever asks for them knows the layouts.
+    is_plain = not (most_rows or dataset.source.outputs)
+    head, telling = find_head(model.clues, model.output_names, answers, outputs) if is_plain else (None, ())
+    if head:
+        evidence[head.box.output].head = head
     choice, notes = choose_metric(metric, [seen for seen in evidence if seen.name != STEP_LOGITS], labels, dataset)
     scored = choice.output if choice and choice.scorer.reads_classes else None
     if limit < len(dataset):
@@ -138,20 +163,18 @@ def reference_outputs(
     layouts = tuple(
         _generated(seen)
         if dataset.source.outputs
+        else _detections(seen, head)
+        if head and index in head.outputs
         else seen.layout(outputs.kinds.get(seen.name), labelled=seen.name == scored, tagged=tagged.get(seen.name, ""))
-        for seen in evidence
+        for index, seen in enumerate(evidence)
     )
-    return Reference(
-        source=source,
-        rows=rows,
-        arrays=arrays,
-        offsets=tuple(offsets),
-        batch_size=batch_size,
-        row_limit=limit,
-        layouts=layouts,
-        metric=choice,
-        notes=notes,
-    ).put(store)
+    return unjudged.model_copy(update={"layouts": layouts, "metric": choice, "notes": notes, "telling": telling}).put(
+        store
+    )
+
+
+def _detections(seen: Evidence, head: Head) -> OutputLayout:
+    return seen.layout("ignore").model_copy(update={"kind": "detections", "reason": head.name, "head": seen.head})
 
 
 def _generated(seen: Evidence) -> OutputLayout:

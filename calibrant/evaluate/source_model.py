@@ -7,6 +7,7 @@ from calibrant.arrays import Array, Feeds
 from calibrant.data.batch import Batch
 from calibrant.data.dataset import Dataset
 from calibrant.data.feed_source import FeedSource
+from calibrant.detection.recognition import Clues
 from calibrant.errors import InputError
 from calibrant.evaluate.last_nodes import Tail, maker_of
 from calibrant.graph.constants import tensor_of
@@ -34,6 +35,7 @@ class SourceModel:
             outputs = [ir.Value(name=name) for name in feed_source.outputs]
         self.output_names = [output.name or "" for output in outputs]
         self.makers = [maker_of(output) for output in outputs]
+        self.clues = Clues.of(model)
         self.vocabulary = _vocabulary(model)
         self._tails = [tail if len(tail.parts) > 1 else None for tail in map(Tail, outputs)]
         self.parts = [tuple(part.name or "" for part in tail.parts) if tail else () for tail in self._tails]

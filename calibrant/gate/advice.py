@@ -15,11 +15,11 @@ from calibrant.quant.spec.precision import WEIGHTS
 
 LAYERS_NAMED = 5
 ROOM = 1.1
-LIMITS = {"sqnr": "min_sqnr_db", "agreement": "min_agreement"}
+LIMITS = {"sqnr": "min_sqnr_db", "agreement": "min_agreement", "detections": "min_detection_agreement"}
 # A layer with a smaller share than this of the worst one's noise is not worth its float weights.
 LEAST_BLAME = 0.1
 INACCURATE = frozenset(
-    {"kl", "sigmoid_kl", "sqnr", "worst_rows", "ruined_row", "agreement", "finite", "shape", "metric"}
+    {"kl", "sigmoid_kl", "sqnr", "worst_rows", "ruined_row", "agreement", "detections", "finite", "shape", "metric"}
 )
 
 
@@ -80,7 +80,7 @@ def _for_four_bits(accuracy: Accuracy, options: GateOptions) -> str:
 
 
 def _loosened(name: str, limit: float, times: float) -> float:
-    if name == "min_agreement":
+    if name.endswith("agreement"):
         return max(1 - (1 - limit) * times, 0)
     return limit * times if name == "max_kl" else limit - 10 * math.log10(times)
 
@@ -102,11 +102,11 @@ def _for_accuracy(
         names = (layout.name for layout in accuracy.layouts if layout.may_be_sigmoid)
         settings = " ".join(f"--set {shlex.quote(f'gate.outputs.kinds.{name}=scores')}" for name in names)
         yield f"If you read the logits only through a softmax, say so: {settings}"
-    judged = [layout for layout in accuracy.layouts if layout.kind != "ignore"]
+    judged = [layout for layout in accuracy.layouts if layout.kind not in ("ignore", "detections")]
     unstable = [each.name for each in judged if each.data_dependent or (each.kind == "exact" and "agreement" in failed)]
     if unstable:
         cure = "set it to `ignore` in gate.outputs.kinds and judge the model by its other outputs and a --metric"
-        if len(unstable) == len(judged):
+        if len(unstable) == sum(layout.kind != "ignore" for layout in accuracy.layouts):
             cure = "export the model with the scores that it is chosen from, and judge it by those"
         yield f"A near tie can change {', '.join(sorted(unstable))} at no cost to the task. If so, {cure}."
 

@@ -64,7 +64,7 @@ def try_in_use(store: Store, *, emitted: Ref, reference: Ref, runtime: str, padd
             layouts = zip(stored.layouts, expected, strict=False)
             comparison = comparison or Comparison([_layout_for(form, batch, *each) for each in layouts])
             comparison.add(Expected(batch, expected, [NO_PARTS] * len(expected)), actual)
-        return Trial(form=form, deviations=comparison.deviations()) if comparison and comparison.accumulators else None
+        return Trial(form=form, deviations=comparison.deviations()) if comparison and comparison.judges else None
 
     ports = signature_of(get_graph(store, stored.source)).inputs
     free = {port.name: [not isinstance(size, int) for size in port.shape or ()] for port in ports}
@@ -153,6 +153,6 @@ def _layout_for(form: str, batch: Batch, layout: OutputLayout, output: Array) ->
         )
         changes["token_axis"] = next(along, None)
     # Which things are found in a cut row is a matter of chance.
-    if form == LENGTH and (layout.data_dependent or not layout.is_float):
+    if form == LENGTH and (layout.data_dependent or layout.kind == "detections" or not layout.is_float):
         changes["kind"] = "ignore"
     return layout.model_copy(update=changes)

@@ -167,6 +167,7 @@ def _accuracy_figures(accuracy: Accuracy) -> Iterator[tuple[str, float]]:
         yield "top1_agreement", min(deviation.agreement for deviation in scores)
     if exact := [deviation for deviation in compared if deviation.kind == "exact"]:
         yield "exact_agreement", min(deviation.agreement for deviation in exact)
+    yield from (("detection_agreement", each.agreement) for each in compared if each.kind == "detections")
     if accuracy.same_outputs is not None:
         yield "output_agreement", accuracy.same_outputs
         yield from (("token_agreement", each.agreement) for each in compared if each.output == STEP_LOGITS)

@@ -185,7 +185,8 @@ def _for_few_rows(store: Store, reference: Ref, rows: int, outputs: OutputOption
     if generation := stored.generation:
         steps = min(generation.new_tokens, STEPS_AFTER_AN_ENCODER if generation.encoder else 1)
         stored = stored.model_copy(update={"generation": generation.model_copy(update={"new_tokens": steps})})
-    elif rows >= whole.batch_size:
+    elif rows >= whole.batch_size or any(each.head and not each.head.is_dense for each in whole.layouts):
+        # A list of detections may be empty on any few rows.
         return reference
     few = reference_outputs(
         store,

@@ -31,7 +31,7 @@ def choose_metric(
     if scorer.reads_classes and len(fitting) > 1:
         fitting = [seen for seen in fitting if seen.looks_like_scores] or fitting
     if spec is AUTO:
-        fitting = [seen for seen in fitting if seen.width > 1]
+        fitting = [seen for seen in fitting if seen.width > 1 and not any(each.head for each in outputs)]
         if len(fitting) != 1 or not dataset.has_whole_labels or dataset.paired or not _are_classes(labels):
             return None, ("The labels were not used: name a metric with --metric to have it checked.",)
     if not fitting:
