@@ -13,7 +13,6 @@ from calibrant.graph.edit import MICROSOFT, Cursor, Operand
 from calibrant.quant.emit.layers import Site, bias_node
 from calibrant.quant.emit.weights import HeldWeight, read_grid
 from calibrant.quant.spec.blocks import width_of
-from calibrant.quant.spec.encoding import MIDDLE
 from calibrant.quant.spec.tags import tag
 from calibrant.store.graphs import stored_tensor
 
@@ -36,11 +35,8 @@ class HeldBlocks(HeldWeight):
     def floats(self) -> ir.Value:
         """In standard operators, as ONNX Runtime does not fold a GatherBlockQuantized at load."""
         write = self.editor.after(self.integers)
-        zero_points: Operand = float(MIDDLE)
         blocks = self._unpacked(write, self.integers, [0, 0, -1])
-        if self._zero_points is not None:
-            padded = self._unpacked(write, self._zero_points, [0, -1, 1])
-            zero_points = write("Slice", padded, [0], [self._blocks], [1])
+        zero_points = write("Slice", self._unpacked(write, self._zero_points, [0, -1, 1]), [0], [self._blocks], [1])
         blocks = write("Mul", write("Sub", blocks, zero_points), write("Unsqueeze", self._own_scales, [2]))
         rows = self._finished(write, write("Reshape", blocks, [0, -1]))
         return write("Transpose", rows, perm=[1, 0]) if self.owner.axis else rows
@@ -48,16 +44,15 @@ class HeldBlocks(HeldWeight):
     def rows(self, write: Cursor, indices: ir.Value | None) -> ir.Value:
         if self.owner.axis:
             return write("Gather", self.floats, indices)
-        grid = [self._own_scales, *filter(None, [self._zero_points])]
+        grid = self._own_scales, self._zero_points
         rows = write("GatherBlockQuantized", self._end_to_end, indices, *grid, domain=MICROSOFT, **self._format)
         rows.type = ir.TensorType(ir.DataType.FLOAT)
         return self._finished(write, rows)
 
     def multiply(self, site: Site, value: ir.Value) -> None:
         scales = self._scaled(site.gain * np.float32(site.node.attributes.get_float("alpha", 1.0)))
-        operands = [value, self.integers, scales, self._zero_points, None, site.bias if site.bias.any() else None]
-        while operands[-1] is None:
-            operands.pop()
+        operands: list[Operand] = [value, self.integers, scales, self._zero_points]
+        operands += [None, site.bias] if site.bias.any() else []
         sizes = {"K": width_of(self.owner), "N": self._outputs}
         product = site.write(
             "MatMulNBits", *operands, domain=MICROSOFT, accuracy_level=INTEGER_LEVEL, **sizes, **self._format
@@ -78,9 +73,9 @@ class HeldBlocks(HeldWeight):
         return {"bits": self.rounded.variant.bits, "block_size": self.rounded.block}
 
     @cached_property
-    def _zero_points(self) -> ir.Value | None:
+    def _zero_points(self) -> ir.Value:
         packed = read_grid(self.store, self.owner, self.rounded)[1]
-        return None if packed is None else self.editor.constant(packed, f"{self.owner.weight}_zero_points")
+        return self.editor.constant(packed, f"{self.owner.weight}_zero_points")
 
     def _scaled(self, gain: Floats) -> ir.Value:
         """Layers that share the weight share its scales too, if the same was folded into them."""
@@ -101,10 +96,10 @@ class HeldBlocks(HeldWeight):
 
     def _unpacked(self, write: Cursor, packed: ir.Value, shape: list[int]) -> ir.Value:
         levels = write("Cast", packed, to=int(ir.DataType.FLOAT))
-        if self.rounded.variant.bits == 8:
-            return levels
-        pairs = write("Floor", write("Div", write("Unsqueeze", levels, [-1]), [1.0, 16.0]))
-        return write("Reshape", write("Mod", pairs, 16.0, fmod=1), shape)
+        if self.rounded.variant.bits == 4:
+            pairs = write("Floor", write("Div", write("Unsqueeze", levels, [-1]), [1.0, 16.0]))
+            levels = write("Mod", pairs, 16.0, fmod=1)
+        return write("Reshape", levels, shape)
 
     def _finished(self, write: Cursor, rows: ir.Value) -> ir.Value:
         """Without the padding and the factors."""

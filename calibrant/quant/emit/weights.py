@@ -10,7 +10,6 @@ import onnx_ir as ir
 from calibrant.arrays import Array, Floats
 from calibrant.graph.edit import Cursor, Editor
 from calibrant.quant.spec.blocks import from_blocks, unpack, width_of
-from calibrant.quant.spec.encoding import MIDDLE
 from calibrant.quant.spec.fit import Fitted, Rounded
 from calibrant.quant.spec.matrices import along_inputs, along_outputs
 from calibrant.quant.spec.plan import Layer
@@ -33,12 +32,12 @@ def multipliers(owner: Layer, rounded: Rounded) -> list[Floats]:
     return [along_outputs(owner, rounded.scales), *factors]
 
 
-def read_grid(store: Store, owner: Layer, rounded: Rounded) -> tuple[Floats, Array | None]:
-    """A block-wise weight's scales, and its packed zero points if it has any. Each output has a row."""
-    assert rounded.block_scales
-    outputs, packed = owner.shape[owner.axis], rounded.zero_points
+def read_grid(store: Store, owner: Layer, rounded: Rounded) -> tuple[Floats, Array]:
+    """A block-wise weight's scales and packed zero points. Each output has a row."""
+    assert rounded.block_scales and rounded.zero_points
+    outputs = owner.shape[owner.axis]
     scales = np.fromfile(store.path(rounded.block_scales), np.float32).reshape(outputs, -1)
-    return scales, np.fromfile(store.path(packed), np.uint8).reshape(outputs, -1) if packed else None
+    return scales, np.fromfile(store.path(rounded.zero_points), np.uint8).reshape(outputs, -1)
 
 
 def restore(store: Store, owner: Layer, rounded: Rounded) -> Floats:
@@ -46,7 +45,7 @@ def restore(store: Store, owner: Layer, rounded: Rounded) -> Floats:
         (scales, packed), bits = read_grid(store, owner, rounded), rounded.variant.bits
         levels = np.fromfile(store.path(rounded.integers), np.uint8).reshape(*scales.shape, -1)
         blocks = unpack(levels, bits, rounded.block).astype(np.float32)
-        blocks -= MIDDLE if packed is None else unpack(packed, bits, scales.shape[1])[..., None]
+        blocks -= unpack(packed, bits, scales.shape[1])[..., None]
         blocks *= scales[..., None]
         rows = from_blocks(blocks, width_of(owner))
         rows /= rounded.factors if rounded.factors.size else 1

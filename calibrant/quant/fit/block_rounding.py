@@ -6,7 +6,8 @@ import numpy as np
 
 from calibrant.arrays import Array, Floats
 from calibrant.quant.fit.rounding import Gptq, feed_back
-from calibrant.quant.spec.blocks import has_zero_points, in_blocks
+from calibrant.quant.spec.blocks import in_blocks
+from calibrant.quant.spec.encoding import TOP
 from calibrant.quant.spec.precision import Precision
 
 SMALLEST_SCALE = np.float32(1e-24)
@@ -39,7 +40,7 @@ def round_blocks(
 ) -> tuple[Floats, Grid]:
     """`ideal`, [row, output], has the `factors` in it. `loudness` is what an error in each of its rows costs."""
     blocks = in_blocks(np.ascontiguousarray(ideal.T), block)
-    grid = _clipping_grid(blocks, in_blocks(loudness, block)) if has_zero_points(precision) else _full_grid(blocks)
+    grid = _best_grid(blocks, 2**precision.bits - 1, in_blocks(loudness, block))
     if gptq is not None:
         scales, zero_points = (np.ascontiguousarray(each[..., 0].T) for each in (grid.scales, grid.zero_points))
         lowest, highest = -zero_points * scales, (grid.top - zero_points) * scales
@@ -57,17 +58,15 @@ def round_blocks(
     return grid.levels(blocks), grid
 
 
-def _full_grid(blocks: Floats) -> Grid:
-    scales = np.maximum(np.abs(blocks).max(-1, keepdims=True) / 127, SMALLEST_SCALE)
-    return Grid(scales, np.full_like(scales, 128), 255)
-
-
-def _clipping_grid(blocks: Floats, loudness: Floats) -> Grid:
+def _best_grid(blocks: Floats, top: int, loudness: Floats) -> Grid:
     low, high = np.minimum(blocks.min(-1, keepdims=True), 0), np.maximum(blocks.max(-1, keepdims=True), 0)
-    best, least = Grid(np.ones_like(low), np.zeros_like(low), 15), np.full_like(low, np.inf)
-    for shrink in SHRINKS:
-        scales = np.maximum((high - low) * np.float32(shrink / best.top), SMALLEST_SCALE)
-        grid = Grid(scales, np.clip(np.rint(best.top / 2 - (high + low) / 2 / scales), 0, best.top), best.top)
+
+    def shrunk(share: float) -> Grid:
+        scales = np.maximum((high - low) * np.float32(share / top), SMALLEST_SCALE)
+        return Grid(scales, np.clip(np.rint(top / 2 - (high + low) / 2 / scales), 0, top), top)
+
+    best, least = shrunk(1), np.full_like(low, np.inf)
+    for grid in map(shrunk, SHRINKS if top < TOP else ()):
         errors = grid.values(grid.levels(blocks))
         errors -= blocks
         error = np.einsum("nbk,nbk,bk->nb", errors, errors, loudness)[..., None]

@@ -13,7 +13,7 @@ from calibrant.quant.fit.input_moments import InputMoments, study_inputs
 from calibrant.quant.fit.per_block import plain_blocks
 from calibrant.quant.fit.rounding import Bound, Gptq, choose_scales, round_gptq, round_nearest
 from calibrant.quant.plan.layers import bias_of
-from calibrant.quant.spec.blocks import from_blocks, has_blocks, has_zero_points, pack, width_of
+from calibrant.quant.spec.blocks import from_blocks, has_blocks, pack, width_of
 from calibrant.quant.spec.encoding import Encoding, Encodings
 from calibrant.quant.spec.fit import BiasCorrection, Rounded
 from calibrant.quant.spec.matrices import from_matrices, per_row, row_channels, to_matrices
@@ -162,7 +162,7 @@ def _in_blocks(
         _unless_plain(factors),
         block,
         put_array(store, scales),
-        put_array(store, pack(zero_points[..., 0], bits)) if has_zero_points(variant) else None,
+        put_array(store, pack(zero_points[..., 0], bits)),
     )
     return rounded, _Restored(
         matrices,

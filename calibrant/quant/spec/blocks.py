@@ -28,18 +28,13 @@ def has_blocks(layer: Layer) -> bool:
 def block_bytes(layer: Layer, precision: Precision) -> int:
     block = block_of(width_of(layer))
     count = math.ceil(width_of(layer) / block)
-    zero_points = math.ceil(count * precision.bits / 8) * has_zero_points(precision)
+    zero_points = math.ceil(count * precision.bits / 8)
     return layer.shape[layer.axis] * (count * (block * precision.bits // 8 + 4) + zero_points)
 
 
 def block_of(width: int) -> int:
     """The block that takes least space with its scale, once the width is padded to whole blocks."""
     return min(BLOCKS, key=lambda block: math.ceil(width / block) * (block + 4))
-
-
-def has_zero_points(precision: Precision) -> bool:
-    """With 8 bits they take time, and the inputs' error hides what they save."""
-    return precision.bits == 4
 
 
 def in_blocks(values: Array, block: int) -> Array:
