@@ -200,8 +200,9 @@ def _gate(
 
 
 def try_in_use(steps: "Steps", job: Job, emitted: Ref, reference: Ref, target: Target) -> Ref:
-    is_unread = job.reading.padded_outputs == "unread" or "skip-padded-outputs" in job.passes.extra
-    return steps.in_use(emitted=emitted, reference=reference, runtime=target.runtime, padded_outputs=not is_unread)
+    said = "unread" if "skip-padded-outputs" in job.passes.extra else job.reading.padded_outputs
+    is_read = None if said is None else said == "read"
+    return steps.in_use(emitted=emitted, reference=reference, runtime=target.runtime, padded_outputs=is_read)
 
 
 def check(steps: "Steps", job: Job, candidate: Candidate, target: Target) -> None:

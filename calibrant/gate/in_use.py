@@ -17,6 +17,7 @@ from calibrant.evaluate.reference import Expected, Reference
 from calibrant.evaluate.source_model import NO_PARTS
 from calibrant.graph.parts import open_in_runtime
 from calibrant.graph.signature import signature_of
+from calibrant.modelio.pooling import is_pooled
 from calibrant.records import Record, Ref
 from calibrant.results import Check
 from calibrant.store.documents import Document
@@ -42,8 +43,11 @@ class InUse(Document):
     """One for each form that the source runs."""
 
 
-def try_in_use(store: Store, *, emitted: Ref, reference: Ref, runtime: str, padded_outputs: bool = True) -> Ref:
-    """`emitted` is any stored model with the source's ports. `padded_outputs` says that those may be read."""
+def try_in_use(store: Store, *, emitted: Ref, reference: Ref, runtime: str, padded_outputs: bool | None = None) -> Ref:
+    """`emitted` is any stored model with the source's ports.
+
+    `padded_outputs` says whether those are read. By default they may be, unless a folder's pooling follows.
+    """
     stored = Reference.get(store, reference)
     dataset = Dataset(store, stored.rows)
     source = dataset.source.drive(open_in_runtime(store, store.path(stored.source), "onnxruntime"))
@@ -66,7 +70,10 @@ def try_in_use(store: Store, *, emitted: Ref, reference: Ref, runtime: str, padd
             comparison.add(Expected(batch, expected, [NO_PARTS] * len(expected)), actual)
         return Trial(form=form, deviations=comparison.deviations()) if comparison and comparison.judges else None
 
-    ports = signature_of(get_graph(store, stored.source)).inputs
+    model = get_graph(store, stored.source)
+    ports = signature_of(model).inputs
+    if padded_outputs is None:
+        padded_outputs = not is_pooled(store, model)
     free = {port.name: [not isinstance(size, int) for size in port.shape or ()] for port in ports}
     forms = _forms(dataset, free, stored.batch_size, padded_outputs)
     return InUse(trials=tuple(filter(None, (trial(form, batches) for form, batches in forms if batches)))).put(store)

@@ -59,7 +59,7 @@ REWRITING = dict(
     ]
 )
 # These run only when `passes.extra` names them.
-OPTIONAL = ("merge-matmuls", "skip-padded-outputs", "skip-unpooled-padding")
+OPTIONAL = ("merge-matmuls", "skip-padded-outputs")
 # These tidy up, after users' passes too.
 FINISHING = dict(
     [

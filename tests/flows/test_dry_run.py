@@ -15,6 +15,7 @@ def test_each_target_has_the_steps_that_it_has_alone():
     assert together == {name: step_names(load_job(None, JOB | {"target": name}))[name] for name in targets}
     assert set(together["ort-cpu"]) - set(together["tensorrt"]) == {
         "skip-padding",
+        "skip-unpooled-padding",
         "fuse-rotary",
         "fuse-attention",
         "share-keys",

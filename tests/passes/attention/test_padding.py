@@ -7,9 +7,11 @@ import onnx
 import pytest
 from support.graphs import after_passes, assert_same_outputs, ernie, ernie_rows, model_of, outputs_of, rewritten
 
+from calibrant.config.loading import load_job
 from calibrant.modelio.load import load_model
 from calibrant.passes.equivalence import guilty_pass
 from calibrant.store.graphs import put_graph
+from calibrant.targets.pass_lists import pass_lists
 
 LOWEST = -3e38
 PAIRS = "turned = Transpose<perm=[0,1,3,2]>(real)   pairs = And(real, turned)"
@@ -106,7 +108,13 @@ def test_a_folder_s_modules_show_whether_padded_outputs_are_read(store, tmp_path
     modules = [{"type": each} for each in ("sentence_transformers.models.Transformer", *later)]
     (folder / "modules.json").write_text(json.dumps(modules))
     source, real = load_model(store, folder), feeds["attention_mask"] > 0
-    graph = after_passes(store, source, extra=("skip-unpooled-padding",))
+    graph = after_passes(store, source)
     expected = outputs_of(model, feeds)[0] * (real[..., None] if is_skipped else 1)
     assert_same_outputs(outputs_of(store.path(graph), feeds), [expected])
     assert guilty_pass(store, source, [("skip-unpooled-padding", graph)], feeds, real) is None
+
+
+@pytest.mark.parametrize(("said", "is_listed"), [(None, True), ("read", False)])
+def test_outputs_that_you_say_you_read_are_computed(said, is_listed):
+    [names] = pass_lists(load_job(None, {"model": "folder", "data": "a.txt", "reading.padded_outputs": said}))
+    assert ("skip-unpooled-padding" in names) == is_listed
