@@ -2,6 +2,8 @@
 
 from calibrant.config.gate import GateOptions
 from calibrant.config.quantization import PrecisionSetting, SearchOptions
+from calibrant.data.stored import StoredRows
+from calibrant.evaluate.reference import Reference
 from calibrant.modelio.export import model_bytes
 from calibrant.quant.calibrate.statistics import Statistics
 from calibrant.quant.emit.step import quantized_graph
@@ -76,7 +78,7 @@ def choose_precisions(
         trials.accepts(top)
     elif precision != "auto":
         decision = closest_plan(top, predictor, trials)
-    elif prices.token:
+    elif StoredRows.get(store, Reference.get(store, reference).rows).generation:
         decision = best_bargain(top, predictor, trials, options.error_price)
     else:
         decision = fastest_plan(top, predictor, trials, options, race=target.speed_gated, timed=prices.timed)

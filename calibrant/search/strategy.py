@@ -20,6 +20,7 @@ CHEAP: dict[Precision, str] = {
 TRUSTED_SPEEDUP, TRUSTED_SECONDS = 1.4, 0.01
 # Spare time is spent only while each 1% of it takes away this many percent of the noise.
 NOISE_FOR_TIME = 6
+WORTH_BLOCKS = 0.02
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ def fastest_plan(
     # The order ends in float compute throughout, even where that is predicted to be no more accurate.
     floats: Precisions = {name: WEIGHTS if precision.is_integer else precision for name, precision in top.items()}
     path = undominated([*predictor.leaving_integers(top, WEIGHTS), predictor.point(floats)])
+    path = [_standard_if_as_fast(point, top, predictor) for point in path]
     points = [[each, *predictor.leaving_int8(each, spare=options.float_share)][-1] for each in path]
     in_float = len(points) - 1
     points += predictor.leaving_int8(points[-1])
@@ -84,6 +86,13 @@ def fastest_plan(
         {name: reason(name, precision) for name, precision in precisions.items() if precision != top[name]},
         note,
     )
+
+
+def _standard_if_as_fast(point: Point, top: Precisions, predictor: Predictor) -> Point:
+    """One block-wise layer ties the file to a recent ONNX Runtime, so together they must save some time."""
+    moved: Precisions = {name: WEIGHTS for name, each in point.precisions.items() if each == BLOCKS8 != top[name]}
+    standard = predictor.point(point.precisions | moved) if moved else point
+    return standard if standard.time <= point.time * (1 + WORTH_BLOCKS) else point
 
 
 def first_accepted(points: list[Point], trials: Trials) -> int:

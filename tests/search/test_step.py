@@ -71,13 +71,13 @@ class Search:
         return choice, precisions, Emitted(self.engine, ref)
 
 
-def side_by_side(store, gains, spike=0):
+def side_by_side(store, gains, spike=0, width=WIDTH):
     """The sum of one layer for each gain. The choosing rows have a `spike` in the first layer's input."""
     parts, products = ([f"{stem}{index}" for index in range(len(gains))] for stem in "xp")
     layers = "  ".join(f"p{index} = MatMul(x{index}, w{index})" for index in range(len(gains)))
     body = f"{', '.join(parts)} = Split<axis=1>(x)  {layers}  y = Sum({', '.join(products)})"
-    weights = {f"w{index}": np.float32(gain) * normal(WIDTH, WIDTH, seed=index) for index, gain in enumerate(gains)}
-    seen, fresh = (normal(rows, WIDTH * len(gains), seed=rows) for rows in (256, 48))
+    weights = {f"w{index}": np.float32(gain) * normal(width, width, seed=index) for index, gain in enumerate(gains)}
+    seen, fresh = (normal(rows, width * len(gains), seed=rows) for rows in (256, 48))
     fresh[::2, 0] += spike
     return Search(Engine(store, graph_of(seen.shape[1:], body, **weights), seen), {"x": fresh})
 
@@ -121,6 +121,15 @@ def test_a_layer_whose_input_outgrows_its_range_alone_gets_dynamic_scales(spiked
     _, precisions, emitted = spiked.choose(25)
     assert (precisions.pop("w0"), set(precisions.values())) == ("dynamic", {"static"})
     assert emitted.sqnr(spiked.fresh) > 25
+
+
+def test_blocks_come_before_float_compute_where_they_save_time(store):
+    search = side_by_side(store, [1, 0.01], width=32)
+    between = (search.engine.emit("dynamic").sqnr(search.fresh) + search.engine.emit("blocks8").sqnr(search.fresh)) / 2
+    table = Costs.get(store, search.costs())
+    for seconds, precision in ((0.5, "blocks8"), (0.99, "weights")):
+        costs = table.model_copy(update={"blocks": dict.fromkeys(table.floats, seconds)}).put(store)
+        assert search.choose(between - 1.55, costs=costs)[1] == {"w0": precision, "w1": "static"}
 
 
 def test_an_explicit_precision_gives_way_to_float_alone(spiked):
