@@ -11,7 +11,7 @@ from selenium.webdriver.support.ui import WebDriverWait
 
 
 @contextmanager
-def open_browser(width=1500, height=1100):
+def open_browser(width=1280, height=800):
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (chromium and driver):
         pytest.skip("needs chromium and chromedriver")
@@ -20,6 +20,8 @@ def open_browser(width=1500, height=1100):
     flags = ["--headless=new", f"--window-size={width},{height}", "--disable-dev-shm-usage", "--no-proxy-server"]
     # Pages under test must work with loopback alone.
     flags.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost")
+    flags += ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    flags += ["--no-first-run", "--disable-gpu"]
     # Prefect draws its graph with WebGL.
     flags.append("--enable-unsafe-swiftshader")
     for flag in flags + ["--no-sandbox"] * (os.geteuid() == 0):
