@@ -1,0 +1,1 @@
+"""Passes that bring weights out of operators that the plan does not read."""
