@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from calibrant.graph.protos import all_graphs
 from calibrant.graph.scopes import bodies, defined_values, is_op, scopes
+from calibrant.graph.shapes.block_wise import in_float
 from calibrant.graph.shapes.fused import keeps_shape, stand_ins
 from calibrant.graph.signature import dimension_of
 from calibrant.store.graphs import INLINE_BYTES
@@ -105,8 +106,8 @@ def _describe(graph: ir.Graph, proto: onnx.GraphProto, opsets: dict[str, int]) -
     constants = dict.fromkeys(graph.initializers.values())
     for node in graph:
         constants |= dict.fromkeys(value for value in node.inputs if value is not None and value.is_initializer())
-        if keeps_shape(node):
-            proto.node.extend(stand_ins(node))
+        if standard := stand_ins(node) if keeps_shape(node) else in_float(node):
+            proto.node.extend(standard)
             continue
         described = proto.node.add(
             op_type=node.op_type,

@@ -21,6 +21,7 @@ from calibrant.graph.operators import (
     sliced_axes,
 )
 from calibrant.graph.scopes import input_at, scopes, walk
+from calibrant.graph.shapes.block_wise import is_block_product
 from calibrant.graph.shapes.contents import Contents, evaluate
 from calibrant.graph.shapes.dims import Algebra, Dim, Dims, replaced
 from calibrant.graph.shapes.fused import caches_of, keeps_shape
@@ -66,6 +67,8 @@ class Symbolic:
         """Learns a node's outputs from its inputs. A pass calls this for the nodes that it adds."""
         if keeps_shape(node):
             self._visit_fused(node)
+        if is_block_product(node) and (left := self.dims(node.inputs[0])):
+            self._dims[node.outputs[0]] = (*left[:-1], node.attributes.get_int("N", 0))
         if node.domain != "" or not node.inputs or not node.outputs:
             return
         first, rule = self.dims(node.inputs[0]), RULES.get(node.op_type)

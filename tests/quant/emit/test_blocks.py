@@ -5,6 +5,7 @@ import pytest
 from support.engine import Engine, decibels, graph_of, normal, uneven
 from support.graphs import model_of, operators
 
+from calibrant.graph.memory.buffers import MemoryPlan, plan_memory
 from calibrant.quant.emit.weights import restore
 from calibrant.quant.fit.step import fit_layers
 from calibrant.quant.spec.precision import BLOCKS4, BLOCKS8, TABLE4
@@ -74,6 +75,7 @@ def test_a_tied_table_and_head_share_their_bytes(store, precision, width):
     ids = np.random.default_rng(0).integers(-300, 300, (200, 3))
     emitted = engine_of(store, model_of(text, table=table, head=table.T.copy()), ids, precision).emit(precision)
     assert emitted.kernels["GatherBlockQuantized"] == emitted.kernels["MatMulNBits"] == 1
+    assert MemoryPlan.get(store, plan_memory(store, graph=emitted.ref, shapes={"x": (2, 3)})).unsized == 0
     assert emitted.file.stat().st_size < table.nbytes * precision.bits / 32 * 2
     assert emitted.sqnr() > LEAST_DB[precision] - 3
 
