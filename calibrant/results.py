@@ -1,5 +1,7 @@
 """What a run gives back: to Python as it is, and to `--json` as JSON."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -27,6 +29,10 @@ class Check(Record):
     gated: bool = True
     """False for a figure that is only reported."""
     message: str
+    budget_share: float | None = None
+    """For a check of one output: its error over the error allowed."""
+    caveat: str | None = None
+    """What a reader must be told even if the check passes."""
 
     @property
     def is_failure(self) -> bool:
@@ -34,7 +40,26 @@ class Check(Record):
 
     @property
     def mark(self) -> str:
-        return "FAIL" if self.is_failure else "pass" if self.gated else "info"
+        return "FAIL" if self.is_failure else "warn" if self.caveat else "pass" if self.gated else "info"
+
+
+def deciding(checks: Iterable[Check]) -> list[Check]:
+    """Failures, warnings, then the rest, each nearest to failing first. The worst output speaks for the others."""
+    kinds: dict[object, list[Check]] = defaultdict(list)
+    for index, check in enumerate(checks):
+        kinds[index if check.budget_share is None else check.name].append(check)
+    return sorted(
+        map(_worst, kinds.values()),
+        key=lambda check: (("FAIL", "warn", "pass", "info").index(check.mark), -(check.budget_share or 0)),
+    )
+
+
+def _worst(checks: list[Check]) -> Check:
+    worst = max(checks, key=lambda check: check.budget_share or 0)
+    if len(checks) == 1:
+        return worst
+    failing = f", of which {sum(check.is_failure for check in checks)} failed" * worst.is_failure
+    return worst.model_copy(update={"message": f"{worst.message}, the worst of {len(checks)} outputs{failing}"})
 
 
 class Champion(NamedTuple):
@@ -88,6 +113,12 @@ class Outcome(Record):
     @property
     def passed(self) -> bool:
         return self.status == "passed"
+
+    @property
+    def verdict(self) -> str:
+        """The status, which is never a plain `passed` if a check has a caveat."""
+        caveats = [check.caveat for check in self.checks if check.caveat and self.passed]
+        return f"{self.status}, but {'; '.join(caveats)}" if caveats else self.status
 
     def step(self, name: str) -> StepUse:
         return {use.name: use for use in self.steps}[name]

@@ -34,12 +34,12 @@ def run(
 
 def launch_and_print(job: "Job", *, as_json: bool) -> None:
     from calibrant.cli.summary import print_result
-    from calibrant.cli.terminal import only_our_output, progress_bars
+    from calibrant.cli.terminal import only_our_output, showing_progress
     from calibrant.errors import GateError
     from calibrant.flows.launch import launch
 
     try:
-        with only_our_output(), progress_bars():
+        with only_our_output(), showing_progress():
             result = launch(job, owns_process=True)
     except GateError as error:
         if error.result:

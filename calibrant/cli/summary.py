@@ -13,30 +13,28 @@ from calibrant.config.job import Job
 from calibrant.config.loading import resolve_home
 from calibrant.errors import printable
 from calibrant.report.units import size
-from calibrant.results import Outcome, Result
+from calibrant.results import Outcome, Result, deciding
 from calibrant.store.served import served
 
-STYLES = {"PASSED": "bold green", "FAILED": "bold red", "pass": "green", "FAIL": "red", "note": "yellow"}
-MOST_PASSED_CHECKS = 8
+STYLES = {"PASSED": "bold green", "FAILED": "bold red", "pass": "green", "FAIL": "red", "warn": "bold yellow"}
+NOTES_SHOWN = 6
 ROWS_SHOWN = 5
 
 
 def print_result(result: Result, job: Job, *, to_stderr: bool) -> None:
     console = Console(file=sys.stderr if to_stderr else sys.stdout, soft_wrap=True)
     for outcome in result.outcomes:
+        styles = STYLES if outcome.verdict == outcome.status else STYLES | {"PASSED": STYLES["warn"]}
         for label, text in _lines(outcome, job):
-            console.print(Text.assemble((f"{label:7}", STYLES.get(label, "dim")), printable(text)))
+            console.print(Text.assemble((f"{label:7}", styles.get(label, "dim")), printable(text)))
 
 
 def _lines(outcome: Outcome, job: Job) -> Iterator[tuple[str, str]]:
     metrics, reused = outcome.metrics, sum(step.reused for step in outcome.steps)
-    yield outcome.status.upper(), f"{outcome.model} for {outcome.target}"
-
-    # A detector has dozens of outputs. The checks of the metric, the INT8 share and the speed come last.
-    unshown = [check for check in outcome.checks if check.passed][:-MOST_PASSED_CHECKS]
-    yield from ((check.mark, check.message) for check in outcome.checks if check not in unshown)
-    if unshown:
-        yield "pass", f"{len(unshown)} more checks of the outputs"
+    caveats = outcome.verdict.removeprefix(outcome.status)
+    yield outcome.status.upper(), f"{outcome.model} for {outcome.target}{caveats}"
+    yield from ((check.mark, check.message) for check in deciding(outcome.checks))
+    yield from (("try", advice) for advice in outcome.advice)
 
     def change(figure: str) -> str:
         return " to ".join(size(metrics[f"{figure}_{kind}_bytes"]) for kind in ("fp32", "int8"))
@@ -44,8 +42,9 @@ def _lines(outcome: Outcome, job: Job) -> Iterator[tuple[str, str]]:
     yield "size", f"{change('size')} ({metrics['size_ratio']:.2f}x); peak activations {change('peak_activations')}"
     if outcome.changed_places:
         yield "rows", f"changed most: {_places(outcome.changed_places[:ROWS_SHOWN])}"
-    yield from (("note", note) for note in outcome.notes)
-    yield from (("try", advice) for advice in outcome.advice)
+    yield from (("note", note) for note in outcome.notes[:NOTES_SHOWN])
+    if unshown := outcome.notes[NOTES_SHOWN:]:
+        yield "note", unshown[0] if len(unshown) == 1 else f"{len(unshown)} more are in the report and in --json."
     yield "steps", f"{len(outcome.steps) - reused} run, {reused} reused"
     home = "" if job.home == resolve_home() else f" --home {shlex.quote(str(job.home))}"
     if outcome.passed and (outcome.out or not job.candidate):

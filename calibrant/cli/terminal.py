@@ -6,12 +6,21 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    SpinnerColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
 from calibrant import progress
+from calibrant.errors import printable
 
 
 @contextmanager
@@ -34,29 +43,33 @@ def only_our_output() -> Iterator[None]:
         os.close(kept)
 
 
-@contextmanager
-def progress_bars() -> Iterator[None]:
-    """One line that shows the work now going. A log file gets a line for each long loop instead."""
+def showing_progress() -> AbstractContextManager[None]:
     console = Console(stderr=True)
-    title = TextColumn("{task.description}", markup=False)
-    columns = SpinnerColumn(), title, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    bars = Progress(*columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal)
-    shown = {"starting": bars.add_task("starting", total=None)}
+    return _bar(console) if console.is_terminal else _lines()
 
-    lock = threading.Lock()
+
+@contextmanager
+def _lines() -> Iterator[None]:
+    """For a log file: counts and an estimate, while a step is long."""
+    pace = progress.Pace("starting")
+    with progress.listening(pace), progress.telling(pace, lambda line: print(printable(line), file=sys.stderr)):
+        yield
+
+
+@contextmanager
+def _bar(console: Console) -> Iterator[None]:
+    """One line that shows the work now going."""
+    title = TextColumn("{task.description}", markup=False)
+    columns = SpinnerColumn(), title, BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+    bars = Progress(*columns, console=console, transient=True, refresh_per_second=4)
+    shown, lock = {"starting": bars.add_task("starting", total=None)}, threading.Lock()
 
     def listener(title: str, done: int, total: int) -> None:
         with lock:
             if title not in shown:
                 bars.remove_task(shown.popitem()[1])
                 shown[title] = bars.add_task(title, total=total or None)
-                if total and not console.is_terminal:
-                    print(f"{title}...", file=sys.stderr)
             bars.update(shown[title], completed=done)
 
-    progress.listeners.append(listener)
-    try:
-        with bars:
-            yield
-    finally:
-        progress.listeners.remove(listener)
+    with progress.listening(listener), bars:
+        yield

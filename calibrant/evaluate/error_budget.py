@@ -29,7 +29,8 @@ def fidelity_checks(deviation: Deviation, options: GateOptions) -> Iterator[tupl
     def check(name: str, error: float, allowed: float, message: str) -> tuple[Check, float]:
         # The slack keeps 99 of 100 from missing 99% by a rounding error.
         budget_share = 0.0 if error == 0 else error / (allowed * (1 + 1e-12)) if allowed and error > 0 else math.inf
-        return Check(name=name, passed=budget_share <= 1, message=f"{deviation.title}: {message}"), budget_share
+        message = f"{deviation.title}: {message}"
+        return Check(name=name, passed=budget_share <= 1, message=message, budget_share=budget_share), budget_share
 
     if rows := deviation.misshapen_rows:
         yield check("shape", 1, 0, f"its shape or type differs from FP32's on {list_rows(rows)}")

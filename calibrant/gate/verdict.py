@@ -18,13 +18,14 @@ from calibrant.gate.in_use import InUse, in_use_check
 from calibrant.gate.speed import Timing
 from calibrant.modelio.export import model_bytes
 from calibrant.records import Ref
-from calibrant.results import Check
+from calibrant.results import Check, deciding
 from calibrant.runtime.timing import Speed
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
 
 LARGEST_METRIC = 1e30
 ROUGH_NOISE = 0.5
+NO_SPEED_UP = "no speed-up was shown"
 PHASES = {"prompt": "reading a prompt: ", "token": "generating a token: "}
 
 
@@ -49,7 +50,7 @@ class Verdict(Document):
 
     @property
     def failures(self) -> list[str]:
-        return [check.message for check in self.checks if check.is_failure]
+        return [check.message for check in deciding(self.checks) if check.is_failure]
 
 
 def judge(
@@ -104,7 +105,8 @@ def _centred_check(output: str, noise: float, options: GateOptions) -> Check:
     message = f"{output}: SQNR {decibels(noise):.1f} dB without the mean over rows"
     if not passed:
         message += "; the rows differ too little for the plain SQNR to say much, so check a task metric"
-    return Check(name="centred_sqnr", passed=passed, gated=False, message=message)
+    share = noise * 10 ** (options.min_worst_sqnr_db / 10)
+    return Check(name="centred_sqnr", passed=passed, gated=False, message=message, budget_share=share)
 
 
 def _generation_check(accuracy: Accuracy) -> Check:
@@ -142,14 +144,15 @@ def _speed_check(timing: Timing, speed: Speed, title: str) -> Check:
     doubt = f"give or take {speed.noise:.0%}"
     if speed.noise > ROUGH_NOISE:
         doubt = "roughly, as " + ("the times scatter" if 2 * speed.scatter > speed.noise else "a run is so short")
-    claim = "" if speed.is_faster else "no speed-up was shown: "
+    claim = "" if speed.is_faster else f"{NO_SPEED_UP}: "
     clock = " of CPU time on one thread, as the machine was busy" if speed.busy else ""
     message = (
         f"{title}{claim}{speed.speedup:.2f}x the speed of FP32, {doubt}: "
         f"{speed.other_ms:.3g} ms against {speed.base_ms:.3g} ms{clock} "
         f"({f'at least {timing.min_speedup:g}x' if gated else 'not gated'})"
     )
-    return Check(name="speed", passed=speed.reaches(timing.min_speedup), gated=gated, message=message)
+    caveat = None if speed.is_faster else f"{NO_SPEED_UP} in {title.removesuffix(': ')}" if title else NO_SPEED_UP
+    return Check(name="speed", passed=speed.reaches(timing.min_speedup), gated=gated, message=message, caveat=caveat)
 
 
 def _accuracy_figures(accuracy: Accuracy) -> Iterator[tuple[str, float]]:

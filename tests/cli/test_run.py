@@ -55,7 +55,7 @@ def test_a_first_run_needs_no_server_and_prints_only_its_summary(tmp_path):
     for part in ("KL divergence", "accuracy", "speed of FP32", "size", "new/int8.onnx", "calibrant serve"):
         assert part in command.stdout
     assert re.search(r"changed most: eval.npz row \d+, \d+", command.stdout)
-    assert all(line.endswith("...") for line in command.stderr.splitlines())
+    assert all(re.search(r" so far$|: \d+ of \d+", line) for line in command.stderr.splitlines())
     assert {path.name for path in tmp_path.iterdir()} == {*before, "artifacts", "new"}
     assert all((tmp_path / name).read_bytes() == content for name, content in before.items())
     assert not [each for each in psutil.process_iter(["cwd"]) if str(each.info["cwd"]).startswith(str(tmp_path))]
