@@ -24,7 +24,7 @@ docs: $(VENV)/installed
 
 # DATA is the folder that docs/benchmarks.md describes. It is needed until the cases are built.
 benchmark: $(VENV)/installed
-	$(BIN)/python benchmarks/run.py --overheads $(if $(DATA),--data "$(DATA)")
+	$(BIN)/python benchmarks/run.py $(if $(DATA),--data "$(DATA)")
 
 # Pins what is installed now. Upgrade in $(VENV) first, and test.
 constraints:

@@ -10,15 +10,17 @@ from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from calibrant.runtime.machine import cpu_name
+from calibrant.runtime.machine import machine
 from processes import HERE, measured, output_of
 from results import Results, Row
 from suite.cases import describe, split_path
 
-CASES = ("minilm", "distilbert", "vit", "resnet50", "mobilenetv3", "distilgpt2")
+CASES = ("minilm", "distilbert", "vit", "resnet50", "mobilenetv2", "mobilenetv3", "distilgpt2")
 AUTO, STATIC, CONTROL = "calibrant", "calibrant-static", "nncf-accuracy-control"
 PEERS = ("ort-default", "ort-static", "ort-dynamic", "nncf", CONTROL)
 QUANTIZERS = (AUTO, STATIC, *PEERS)
+OPENVINO_OURS, OPENVINO_NNCF = "openvino-calibrant", "openvino-nncf"
+ONCE, TENFOLD = "samples-x1", "samples-x10"
 CALIBRANT = (sys.executable, "-P", "-m", "calibrant")
 VERSIONS = (
     "import sys; from importlib.metadata import version; print(*(f'{n} {version(n)}' for n in sys.argv[1:]), sep=', ')"
@@ -82,7 +84,7 @@ class Bench:
         ours = output_of(sys.executable, "-P", "-c", VERSIONS, "calibrant", *packages)
         theirs = output_of(self.python, "-c", VERSIONS, "onnxruntime", "nncf")
         setting = {
-            "machine": f"{cpu_name()}, {len(os.sched_getaffinity(0))} cores",
+            "machine": machine(),
             "versions": f"{ours.strip()}, {theirs.strip()}",
             "command": " ".join(["python", f"benchmarks/{script}.py", "--data DATA", *map(str, settings)]),
         }

@@ -5,10 +5,11 @@
 It needs Calibrant's `openvino` extra. NNCF's model is taken from run.py's results if it is there.
 """
 
-from bench import Bench, parser_for
+from bench import OPENVINO_NNCF, OPENVINO_OURS, Bench, parser_for
 from pages import write_benchmarks
 from results import Row
-from targets import OPENVINO_CASES, OPENVINO_NNCF, OPENVINO_OURS
+
+OPENVINO_CASES = ("distilbert", "resnet50", "mobilenetv2", "mobilenetv3")
 
 
 def nncf_model(bench: Bench, case: str) -> Row:

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from bench import CASES, QUANTIZERS, Bench
+from bench import CASES, ONCE, OPENVINO_NNCF, OPENVINO_OURS, QUANTIZERS, TENFOLD, Bench
 from plot import draw
 from results import Results, Row
 from suite.cases import describe
 from tables import fill, table, with_setting
-from targets import ONCE, OPENVINO_NNCF, OPENVINO_OURS, TENFOLD, all_targets
 
 COLUMNS = {
     "sqnr_db": ("SQNR, dB", "{:.1f}"),
@@ -25,7 +24,7 @@ PLOT = "benchmarks.svg"
 
 
 def write_benchmarks(bench: Bench) -> str:
-    """Fills every table, and gives their text."""
+    """Fills each table that has been measured, and gives their text."""
     results, docs = bench.results, bench.options.docs
     comparison = _figures(bench, QUANTIZERS, list(COLUMNS))
     if judged := _judged(results):
@@ -34,10 +33,9 @@ def write_benchmarks(bench: Bench) -> str:
     in_openvino = _figures(bench, (OPENVINO_OURS, OPENVINO_NNCF), ("sqnr_db", "score", "speedup", "size", "verdict"))
     scaling = _figures(bench, (ONCE, TENFOLD), ("seconds", "steps_seconds", "peak_gb"))
     texts = {"run": comparison, "in_openvino": in_openvino, "scaling": scaling}
-    texts = {script: with_setting(results, script, text) for script, text in texts.items()}
-    texts["targets"] = table(
-        ("Case", "What", "Target", "Measured", ""), (each.cells() for each in all_targets(results))
-    )
+    texts = {
+        script: with_setting(results, script, text) for script, text in texts.items() if results.get("setting", script)
+    }
     for name, text in texts.items():
         fill(docs / "benchmarks.md", name, text)
     return "\n\n".join(texts.values())

@@ -5,15 +5,12 @@
 Whatever already has a result is skipped, so an interrupted run goes on where it stopped.
 """
 
-import json
-import sys
-
 from bench import AUTO, CASES, CONTROL, QUANTIZERS, STATIC, Bench, parser_for
 from pages import write_benchmarks
-from processes import output_of
 from results import Row
 from suite.cases import describe
-from targets import SEARCH_CASES
+
+SEARCH_CASES = ("mobilenetv3", "vit")
 
 
 def applies(bench: Bench, case: str, name: str) -> bool:
@@ -32,19 +29,24 @@ def main() -> None:
     parser = parser_for(__doc__, CASES)
     parser.add_argument("--quantizers", nargs="+", choices=QUANTIZERS, default=QUANTIZERS)
     parser.add_argument("--cap", type=int, default=600, help="seconds for NNCF's accuracy control; 0 for no limit")
-    parser.add_argument("--overheads", action="store_true", help="also run overheads.py, for the table of targets")
     options = parser.parse_args()
     bench = Bench(options)
     if options.cases:
-        bench.note_setting("run", "--cap", options.cap, "--timing-seconds", f"{options.timing_seconds:g}")
+        bench.note_setting(
+            "run",
+            "--cap",
+            options.cap,
+            "--timing-seconds",
+            f"{options.timing_seconds:g}",
+            "--quantizers",
+            *options.quantizers,
+        )
     for case in options.cases:
         for name in options.quantizers:
             if applies(bench, case, name) and bench.wants(case, name):
                 bench.results.put(case, name, make(bench, case, name))
         bench.judge(case, QUANTIZERS)
         write_benchmarks(bench)
-    if options.overheads and bench.wants("tiny", "overheads"):
-        bench.results.put("tiny", "overheads", json.loads(output_of(sys.executable, "-P", "overheads.py", "--json")))
     print(write_benchmarks(bench))
 
 

@@ -8,10 +8,11 @@ The run with the case's own samples is taken from run.py's results if it is ther
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bench import STATIC, Bench, parser_for
+from bench import ONCE, STATIC, TENFOLD, Bench, parser_for
 from pages import write_benchmarks
 from results import Row
-from targets import ONCE, PEER_SPEED_RATIOS, TENFOLD
+
+SCALED_CASES = ("minilm", "distilbert", "vit", "resnet50")
 
 
 def once(bench: Bench, case: str) -> Row:
@@ -26,7 +27,7 @@ def tenfold(bench: Bench, case: str) -> Row:
 
 
 def main() -> None:
-    bench = Bench(options := parser_for(__doc__, list(PEER_SPEED_RATIOS), timed=False).parse_args())
+    bench = Bench(options := parser_for(__doc__, SCALED_CASES, timed=False).parse_args())
     if options.cases:
         bench.note_setting("scaling")
     for case in options.cases:

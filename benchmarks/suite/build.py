@@ -167,6 +167,12 @@ def resnet50(data: Path, case: Path) -> dict:
     return {"task": "classify", "family": "cnn", "batch": 4}
 
 
+def mobilenetv2(data: Path, case: Path) -> dict:
+    export_vision(case, timm_model("mobilenetv2_100.ra_in1k"))
+    write_photos(data, case, IMAGENET, (128, 372, 500))
+    return {"task": "classify", "family": "cnn", "batch": 4}
+
+
 def mobilenetv3(data: Path, case: Path) -> dict:
     export_vision(case, timm_model("mobilenetv3_small_100.lamb_in1k"))
     write_photos(data, case, IMAGENET, (128, 372, 500))
@@ -179,7 +185,9 @@ def vit(data: Path, case: Path) -> dict:
     return {"task": "classify", "family": "transformer", "batch": 4}
 
 
-BUILDERS = {builder.__name__: builder for builder in (minilm, distilbert, distilgpt2, resnet50, mobilenetv3, vit)}
+BUILDERS = {
+    builder.__name__: builder for builder in (minilm, distilbert, distilgpt2, resnet50, mobilenetv2, mobilenetv3, vit)
+}
 
 if __name__ == "__main__":
     for name in sys.argv[3:]:
