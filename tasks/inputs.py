@@ -10,12 +10,15 @@ from calibrant.buckets.results import check_address
 from calibrant.config.addresses import is_in_bucket
 from calibrant.config.job import IN_MEMORY
 from calibrant.config.metrics import find_metric
-from calibrant.config.reading import ReadOptions, SplitOptions
+from calibrant.config.reading import ImageOptions, ReadOptions, SplitOptions
 from calibrant.data.dataset import Dataset
 from calibrant.data.generation.ports import find_generation, generates
-from calibrant.data.load import data_digest, load_data, locate_data
+from calibrant.data.image_probe import ImageSettings, is_worth_asking, settle_images
+from calibrant.data.load import data_digest, holds_images, load_data, locate_data
 from calibrant.data.padding import settle_padding
 from calibrant.data.prepare.companions import Companions, read_settings
+from calibrant.data.prepare.images import takes_images
+from calibrant.data.prepare.ultralytics import with_metadata
 from calibrant.data.split import Splits, split_data
 from calibrant.data.stored import StoredRows
 from calibrant.data.user_code import names_function
@@ -60,15 +63,39 @@ class InputSteps:
         beside = _beside(run, model)
         given = run.in_memory.get(name.removeprefix("load-"), _local_data(run, spec))
         signature = _describe(run, source)[0]
-        digest = run.once((name, model), lambda: _digest(given, beside, signature, job.reading))
+        metric = job.gate.metric.name
+        digest = run.once((name, model), lambda: _digest(given, beside, signature, job.reading, metric))
         # A function or an iterable cannot be hashed without reading it, so each run reads it once.
         samples = GivenData(given, digest or f"read by {run.id}", beside, signature)
         step = Step(self._lineage, name, _load_data, identify=_data_content, local=True)
-        rows = step(source=source, samples=samples, options=job.reading, metric=job.gate.metric.name)
+        rows = step(source=source, samples=samples, options=self._reading(source, model, samples), metric=metric)
         self._lineage.notes.append(
             f"Read from --{name.removeprefix('load-')}: {StoredRows.get(run.store, rows).reading}"
         )
         return rows
+
+    def _reading(self, source: Ref, model: str, samples: "GivenData") -> ReadOptions:
+        """The job's settings, with what the model shows of its images. Data and evaluation data get the same."""
+        run, options, metric = self._run, self._run.job.reading, self._run.job.gate.metric.name
+        inputs = [port.name for port in samples.signature.leading.inputs]
+        if not any(map(takes_images, samples.signature.leading.inputs)):
+            return options
+        companions = Companions(samples.model, options)
+        options = with_metadata(options, get_graph(run.store, source), companions, metric)
+        if not (
+            is_worth_asking(samples.signature, options.image)
+            and holds_images(samples.data, options=options, inputs=inputs, metric=metric)
+            and not companions.preprocessor
+        ):
+            return options
+
+        def ask() -> ImageOptions:
+            step = Step(self._lineage, "image-settings", _settle_images, identify=_with_source, local=True)
+            found = ImageSettings.get(run.store, step(source=source, samples=samples, options=options, metric=metric))
+            self._lineage.notes.extend(found.notes)
+            return found.image
+
+        return options.model_copy(update={"image": run.once(("image-settings", model), ask)})
 
     def padding(self, name: str = "padding", /, *, source: Ref, rows: Ref) -> Ref:
         signature, outputs = _describe(self._run, source)[0], self._run.job.reading.padded_outputs
@@ -133,13 +160,24 @@ def _load_data(store: Store, *, source: Ref, samples: GivenData, options: ReadOp
     """Reads the samples into rows that the source model can run."""
     data, model = samples.data, samples.model
     rows = load_data(store, data, signature=samples.signature, model=model, options=options, metric=metric)
-    if _digest(data, model, samples.signature, options) not in (None, samples.digest):
+    if _digest(data, model, samples.signature, options, metric) not in (None, samples.digest):
         raise CalibrantError(f"{data} changed while it was being read. Run the job again.")
     return rows
 
 
-def _digest(data: object, model: str | None, signature: Signature, options: ReadOptions) -> str | None:
-    return data_digest(data, model=model, options=options, inputs=[port.name for port in signature.leading.inputs])
+def _settle_images(store: Store, *, source: Ref, samples: GivenData, options: ReadOptions, metric: str) -> Ref:
+    """Tries the source model on a few images, for the settings that the job leaves open."""
+    signature = samples.signature
+    return settle_images(store, source=source, signature=signature, data=samples.data, options=options, metric=metric)
+
+
+def _with_source(arguments: dict[str, Any]) -> dict[str, object]:
+    return _data_content(arguments) | {"source": arguments["source"]}
+
+
+def _digest(data: object, model: str | None, signature: Signature, options: ReadOptions, metric: str) -> str | None:
+    inputs = [port.name for port in signature.leading.inputs]
+    return data_digest(data, model=model, options=options, inputs=inputs, metric=metric)
 
 
 def _data_content(arguments: dict[str, Any]) -> dict[str, object]:
@@ -168,7 +206,7 @@ def _check_job(run: JobRun) -> None:
         read += model_files(_find_model(run, job.candidate, "candidate").path) if job.candidate else []
         for spec in (job.data, job.eval):
             if spec and spec != IN_MEMORY and not names_function(spec):
-                read += locate_data(_local_data(run, spec), options=job.reading)
+                read += locate_data(_local_data(run, spec), options=job.reading, metric=job.gate.metric.name)
         origins = [origin for path in read if (origin := origin_of(run.store, path))]
         for model, out in outs:
             is_folder = _model_path(run, model).is_dir()

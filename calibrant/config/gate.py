@@ -50,6 +50,8 @@ class OutputOptions(Section):
     """By output name: `scores` or `sigmoid` (KL divergence), `values` (SQNR), `exact` (agreement) or `ignore`."""
     min_score: float = Field(default=0.25, gt=0, le=0.8)
     """The score from which a detector's box counts as found."""
+    boxes: Literal["xyxy", "yxyx", "cxcywh"] | None = None
+    """The order of the four numbers of a detector's box. By default its boxes tell, but they cannot show `yxyx`."""
     batch_size: int = Field(default=8, ge=1)
     """The most rows in one run while accuracy is measured. Large outputs get smaller batches."""
     disk_limit_mb: int = Field(default=2048, ge=1)

@@ -35,6 +35,7 @@ METRICS = {
     "entity_f1": MetricSpec("entities.EntityF1", "tags", aliases=("seqeval",)),
     "wer": MetricSpec("error_rates.WordErrorRate", "text", TRANSCRIPT_NAMES),
     "cer": MetricSpec("error_rates.CharacterErrorRate", "text", TRANSCRIPT_NAMES),
+    "map": MetricSpec("mean_precision.MeanPrecision", "boxes", ("boxes",), aliases=("map50_95",)),
     "perplexity": MetricSpec("perplexity.Perplexity", running_text=True),
     "spearman": MetricSpec("similarity.Spearman", "score", columns=("score",), pairs="by output"),
     "recall": MetricSpec("similarity.Recall", aliases=("neighbour_recall", "neighbor_recall"), k=10, pairs="separate"),

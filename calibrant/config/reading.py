@@ -19,6 +19,12 @@ class ImageOptions(Section):
     """The most that the longer side may be, where `resize` is the shorter one."""
     crop: Side | tuple[Side, Side] | None = None
     """The centre crop after resizing: one side, or [height, width]."""
+    letterbox: Literal["centre", "corner", False] | None = None
+    """Fits the whole image into the size unstretched, in the middle or at the top left, and fills the rest."""
+    fill: int = Field(default=114, ge=0, le=255)
+    """The grey around a letterboxed image."""
+    multiple_of: Side | None = None
+    """What the sides that the model leaves free must be multiples of. They are resized, or with `letterbox` filled."""
     resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] | None = None
     """The resizing filter. Bilinear if nothing names one."""
     scale: PositiveFloat | None = None
@@ -35,6 +41,11 @@ class ImageOptions(Section):
     """A `preprocessor_config.json` other than the model's: a file or an hf:// address. False reads none."""
     max_images: PositiveInt = 2048
     """Of more image files than this, a sample of this many is read."""
+
+    @field_validator("letterbox", mode="before")
+    @classmethod
+    def _spell(cls, given: object) -> object:
+        return "centre" if given in (True, "center") else given
 
 
 class AudioOptions(Section):
@@ -53,6 +64,8 @@ class ReadOptions(Section):
     """The column of labels, if it is not called `label`. False ignores labels."""
     classes: tuple[str, ...] | None = None
     """Class names in the order of the model's scores, where no `config.json` beside the model lists them."""
+    category_ids: bool = False
+    """Whether a detector's class numbers are the ids in a COCO file. By default names tell, or else the ids' order."""
     tags: tuple[str, ...] | Literal["model"] | None = None
     """The names of the numbers that words are tagged with, in order; `model` if they are the model's own classes."""
     columns: dict[str, Annotated[tuple[str, ...], Field(min_length=1)]] = Field(default_factory=dict)

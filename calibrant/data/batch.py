@@ -11,7 +11,7 @@ from calibrant.data.vocabulary import Vocabulary
 
 # The label of a position that does not count, as in PyTorch.
 IGNORED_LABEL = -100
-# Left, top, right, bottom and class.
+# Left, top, right, bottom and class. A crowd, in which nothing counts as found or missed, has -1 less its class.
 BOX_COLUMNS = 5
 
 

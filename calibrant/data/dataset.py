@@ -88,10 +88,10 @@ class Dataset:
         # Rows with padding of their own are never paired, so `pair` is their place in the whole index.
         return list(given._batches_of(given._index[chosen["pair"]], size)) if given else []
 
-    def stored_rows(self) -> Iterator[list[Array]]:
-        """Each row's inputs and label, in the order of the index."""
+    def stored_rows(self, *, as_pixels: bool = False) -> Iterator[list[Array]]:
+        """Each row's inputs and label, in the order of the index. `as_pixels` leaves images in 8 bits."""
         with self._store.path(self._stored.content).open("rb") as file:
-            yield from (self._read_row(file, entry) for entry in self._index)
+            yield from (self._read_row(file, entry, as_pixels=as_pixels) for entry in self._index)
 
     def workloads(self, session: Session, rows: int | None) -> list[Workload]:
         """What to time. `session` is of any model that can make the feeds."""
@@ -163,14 +163,17 @@ class Dataset:
         real = feeds[self._stored.mask] == self._stored.mask_values[0] if self._stored.mask else None
         return None if real is None or real.all() else real
 
-    def _read_row(self, file: BinaryIO, entry: np.void) -> list[Array]:
+    def _read_row(self, file: BinaryIO, entry: np.void, *, as_pixels: bool = False) -> list[Array]:
         file.seek(entry["offset"])
         dims = iter(entry["dims"].tolist())
         arrays = []
         for field in self._stored.fields:
             shape = [next(dims) for _ in range(field.rank)]
-            content = file.read(math.prod(shape) * np.dtype(field.dtype).itemsize)
-            arrays.append(np.frombuffer(content, field.dtype).reshape(shape))
+            dtype = np.dtype(np.uint8 if field.pixels else field.dtype)
+            array = np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+            if field.pixels and not as_pixels:
+                array = field.pixels.values(array).astype(field.dtype, copy=False)
+            arrays.append(array)
         return arrays
 
 

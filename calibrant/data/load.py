@@ -31,20 +31,33 @@ from calibrant.records import Ref
 from calibrant.store.objects import Store, file_digest
 
 
-def locate_data(spec: str, *, options: ReadOptions) -> list[Path]:
+def locate_data(spec: str, *, options: ReadOptions, metric: str = "auto") -> list[Path]:
     """The files that the rows of a file, a folder or a glob come from."""
     with _reading():
-        return [path for table in open_files(spec, options) for path in table.files]
+        return [path for table in _open(spec, options, metric) for path in table.files]
 
 
-def data_digest(data: object, *, model: str | None, options: ReadOptions, inputs: Collection[str] = ()) -> str | None:
+def holds_images(data: object, *, options: ReadOptions, inputs: Collection[str], metric: str) -> bool:
+    """Whether it is files of images, which can be read more than once."""
+    with _reading():
+        spec = _path_of(data)
+        return spec is not None and any(table.images for table in islice(_open(spec, options, metric, inputs), 1))
+
+
+def _open(spec: str, options: ReadOptions, metric: str, inputs: Collection[str] = ()) -> Iterator[Table]:
+    return open_files(spec, options, inputs, boxes=find_metric(metric)[1].labels == "boxes")
+
+
+def data_digest(
+    data: object, *, model: str | None, options: ReadOptions, inputs: Collection[str] = (), metric: str = "auto"
+) -> str | None:
     """A hash of every file that shapes the rows, and of its name. None for a function, or for data in memory."""
     spec = _path_of(data)
     if spec is None:
         return None
     digest, companions = hashlib.sha256(), Companions(model, options)
     with _reading():
-        for table in open_files(spec, options, inputs):
+        for table in _open(spec, options, metric, inputs):
             base = Path(table.origin).parent
             files = [(os.path.relpath(path, base), file_digest(path)) for path in table.files]
             consulted = [path and file_digest(path) for path in companions.files_for(table)]
@@ -163,7 +176,7 @@ class _Loader:
 
     def _opened(self, data: object) -> Iterator[Table]:
         if (spec := _path_of(data)) is not None:
-            return open_files(spec, self._options, self._roles.inputs)
+            return open_files(spec, self._options, self._roles.inputs, boxes=self._reader.labels.ragged == "boxes")
         count = len(self._roles.inputs) - len(self._options.constants)
         if isinstance(data, str):
             return in_one_order(open_objects(load_function(data), data, count))
@@ -192,7 +205,8 @@ class _Loader:
                     raise CellError("some of the rows are pairs of texts, and others are not")
                 self._has_queries = self._ranks and len(binding.text) == 2
                 query = str(record.cells[binding.text[0]]).strip() if self._has_queries else None
-                self._writer.add(record, [self._maker.make(sample) for sample in samples], query)
+                rows = [self._maker.make(sample) for sample in samples]
+                self._writer.add(record, rows, query, self._maker.pixels(samples[0]))
             except CellError as error:
                 column = binding.column_of(error.name) if isinstance(error, InputCellError) else binding.label
                 raise InputError(f"{table.where(record, column)}: {error}.") from None

@@ -96,10 +96,12 @@ class _GivenRows:
         def write(path: Path) -> None:
             with path.open("wb") as file:
                 writer = RowWriter(file, len(self.stored.inputs))
-                for _, pair in groupby(zip(self.index, self, strict=True), key=lambda item: item[0]["pair"]):
-                    entries, rows = zip(*pair, strict=True)
+                stored = zip(self.index, self, self.dataset.stored_rows(as_pixels=True), strict=True)
+                for _, pair in groupby(stored, key=lambda item: item[0]["pair"]):
+                    entries, rows, plain = zip(*pair, strict=True)
+                    pixels = {at: plain[0][at] for at, each in enumerate(self.stored.inputs) if each.pixels}
                     record = TableRow(str(entries[0]["source"]), int(entries[0]["row"]), {})
-                    writer.add(record, [list(change(row).values()) for row in rows])
+                    writer.add(record, [list(change(row).values()) for row in rows], pixels=pixels)
                 index.append(writer.index())
             if self.stored.has_queries:
                 index[0]["group"] = self.index["group"]

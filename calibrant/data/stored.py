@@ -13,6 +13,23 @@ from calibrant.store.documents import Document
 from calibrant.store.objects import Store
 
 
+class PixelScale(Record):
+    """How 8-bit pixels become the values that a model takes."""
+
+    divisor: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    channel_axis: int
+    """Counted from the end."""
+
+    def values(self, pixels: Array) -> Array:
+        values = pixels.astype(np.float32, order="C")
+        values /= np.float32(self.divisor)
+        values -= np.array(self.mean, np.float32).reshape(-1, *[1] * (-1 - self.channel_axis))
+        values /= np.array(self.std, np.float32).reshape(-1, *[1] * (-1 - self.channel_axis))
+        return values
+
+
 class StoredArray(Record):
     """One array of every row. Rows are stored as whole feeds, so a batch axis is there with length 1."""
 
@@ -23,6 +40,8 @@ class StoredArray(Record):
     """What axis 1 is padded with, if it runs along the tokens."""
     shared: bool = False
     """Fed once for the whole batch."""
+    pixels: PixelScale | None = None
+    """If it is stored as 8-bit pixels, which take a quarter of the space."""
 
 
 class StoredRows(Document):

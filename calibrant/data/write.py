@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import Mapping
 from typing import BinaryIO
 
 import numpy as np
@@ -30,8 +31,13 @@ class RowWriter:
         self.varying: set[int] = set()
         """The positions of the inputs that are not the same in all rows."""
 
-    def add(self, record: TableRow, rows: list[list[Array]], query: str | None = None) -> None:
-        """Adds a record's row, or the two rows of its pair. The rows of one query are a group."""
+    def add(
+        self, record: TableRow, rows: list[list[Array]], query: str | None = None, pixels: Mapping[int, Array] = {}
+    ) -> None:
+        """Adds a record's row, or the two rows of its pair. The rows of one query are a group.
+
+        `pixels` are written in place of the inputs at those positions. A key is of the inputs all the same.
+        """
         check_row_count(self.count + len(rows))
         source = self.sources.setdefault(record.source, len(self.sources))
         rows = [[np.asarray(part, order="C") for part in row] for row in rows]
@@ -42,9 +48,9 @@ class RowWriter:
         pair = self.count
         for key, row in zip(keys, rows, strict=True):
             self._numbers.extend((key, group, record.row, source, pair, self._file.tell()))
-            for part in row:
+            for at, part in enumerate(row):
                 self._numbers.extend(part.shape)
-                self._file.write(_bytes_of(part))
+                self._file.write(_bytes_of(pixels.get(at, part)))
             if self.whole_labels and len(row) > self._input_count:
                 self.whole_labels = bool((row[-1] == np.rint(row[-1])).all() and (abs(row[-1]) < 2**53).all())
             self.count += 1

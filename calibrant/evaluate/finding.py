@@ -31,6 +31,7 @@ def find_head(
     seen = [(image_size(batch.feeds), outputs) for batch, outputs in chain([first], sample)]
     if not (head := recognise(clues, seen, without=without)):
         return None, ()
+    head = head.model_copy(update={"box_format": options.boxes or head.box_format})
     scores = [_scores(head, *answer, options.min_score) for answer in answers(None)]
     # NMS has a threshold of its own, which shows in the weakest box.
     cut = float(np.concatenate(scores).min(initial=HIGHEST_CUT)) if head.box.output in clues.suppressed else 0

@@ -168,6 +168,8 @@ def reference_outputs(
         else seen.layout(outputs.kinds.get(seen.name), labelled=seen.name == scored, tagged=tagged.get(seen.name, ""))
         for index, seen in enumerate(evidence)
     )
+    if choice and head:
+        choice.scorer(choice, layouts).check_base(answers())
     return unjudged.model_copy(update={"layouts": layouts, "metric": choice, "notes": notes, "telling": telling}).put(
         store
     )

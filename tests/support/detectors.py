@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+from PIL import Image
 
 SIDE, STRIDE, CLASSES = 64, 8, 3
 CELLS = (SIDE // STRIDE) ** 2
@@ -91,3 +92,13 @@ def scenes(count, seed=0):
             x, y = left + STRIDE * (0.6 - 0.2 * level), top + STRIDE * (0.1 - 0.2 * level)
             truths[-1].append([x - BOX / 2, y - BOX / 2, x + BOX / 2, y + BOX / 2, int(kind)])
     return images, truths
+
+
+def write_scenes(folder, count, *, height=SIDE):
+    """As PNG files that are twice as large, and cut to the top `height` of 64. Gives the boxes in their pixels."""
+    folder.mkdir(parents=True)
+    images, truths = scenes(count)
+    for number, image in enumerate(images):
+        pixels = (255 * image[:, :height]).round().astype(np.uint8).transpose(1, 2, 0)
+        Image.fromarray(pixels.repeat(2, 0).repeat(2, 1)).save(folder / f"{number:02}.png")
+    return [[[2 * side for side in box[:4]] + box[4:] for box in truth] for truth in truths]

@@ -13,6 +13,7 @@ from calibrant.config.addresses import refuse_address
 from calibrant.config.metrics import TRANSCRIPT_NAMES
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.arrow import open_arrow, open_parquet
+from calibrant.data.formats.box_labels import open_boxes, open_coco
 from calibrant.data.formats.conll import ConllTable, looks_like_conll
 from calibrant.data.formats.delimited import DelimitedTable
 from calibrant.data.formats.folder_columns import folder_classes, partitions_of, with_columns
@@ -71,11 +72,16 @@ _NEVER_DATA = re.compile(
 _CACHE = re.compile(r"(.*/)?cache-[^/]*\.arrow")
 
 
-def open_files(spec: str, options: ReadOptions, inputs: Collection[str] = ()) -> Iterator[Table]:
-    """The tables one at a time, so that a folder of many is never held at once. Files may be named after `inputs`."""
+def open_files(
+    spec: str, options: ReadOptions, inputs: Collection[str] = (), *, boxes: bool = False
+) -> Iterator[Table]:
+    """The tables one at a time, so that a folder of many is never held at once. Files may be named after `inputs`.
+
+    With `boxes`, COCO's and YOLO's labels are looked for.
+    """
     path = Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111 (`Path.expanduser` raises on ~draft.txt)
     if path.is_file() and not is_image_name(path.name) and not is_clip(path.name):
-        yield _open_file(path, options)
+        yield open_coco(path, options) if boxes and _suffix(path.name) == ".json" else _open_file(path, options)
         return
     folder, names = _list(spec, path)
     kinds = defaultdict(list)
@@ -88,7 +94,9 @@ def open_files(spec: str, options: ReadOptions, inputs: Collection[str] = ()) ->
         raise InputError(f"{spec} holds {found}. Give {FORMATS}, or a module:function that reads your format.")
     kind = max(_KIND_WEIGHTS, key=lambda kind: (len(kinds.get(kind, ())) * _KIND_WEIGHTS[kind], kind in kinds))
     read = kinds[kind]
-    if kind in ("images", "clips"):
+    if boxes and kind == "images" and (labelled := open_boxes(folder, read, kinds["JSON files"], options)):
+        read, tables = [*read, *kinds["JSON files"], *kinds["text files"]], iter(labelled)
+    elif kind in ("images", "clips"):
         media = list(_open_media(folder, read, kinds["tables"], options))
         read, tables = [*read, *(os.path.relpath(table.origin, folder) for table in media)], iter(media)
     elif kind == "arrays" and (sets := _find_sets(read, options, inputs)):

@@ -20,14 +20,14 @@ from calibrant.errors import InputError
 class MediaFolder(Table):
     """Images or clips below `folder`. Where they lie in several folders of their own, those are their classes."""
 
-    def __init__(self, folder: Path, names: Sequence[str], options: ReadOptions) -> None:
+    def __init__(self, folder: Path, names: Sequence[str], options: ReadOptions, *, has_classes: bool = True) -> None:
         super().__init__(folder)
         self._folder = folder
         self.images, self.clips = ((), ("audio",)) if is_clip(names[0]) else (("image",), ())
         chosen, self.notes = _sample(enumerate(names), self, options)
         self._names = {row: names[row] for row in sorted(chosen)}
         self.length = len(self._names)
-        self._classes, notes = folder_classes(names)
+        self._classes, notes = folder_classes(names if has_classes else ())
         self.notes += notes
         self.columns = (*self.media, "label") if self._classes else self.media
 

@@ -127,6 +127,8 @@ def _find_label(table: Table, options: ReadOptions, metric: MetricSpec) -> str |
     if metric.labels == "text":
         # A class, such as the folder of a speaker, is no transcript.
         return None if isinstance(table, MediaFolder) else find_column(table.columns, *metric.columns, *LABEL_NAMES)
+    if metric.labels == "boxes" and type(table) is MediaFolder:
+        return None
     return find_column(table.columns, *LABEL_NAMES, *metric.columns)
 
 

@@ -1,5 +1,6 @@
 """Samples as the feeds that are stored: checked and completed. A mask that is made here has 1 at real tokens."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,10 +8,11 @@ import numpy as np
 from calibrant.arrays import Array
 from calibrant.data.formats.numbers import as_numbers
 from calibrant.data.formats.table import CellError, quoted
+from calibrant.data.prepare.images import Picture
 from calibrant.data.prepare.input_roles import InputRoles, describe
 from calibrant.data.prepare.tensors import as_feed, as_type
 from calibrant.data.prepare.text import TokenPadding
-from calibrant.data.stored import StoredArray
+from calibrant.data.stored import PixelScale, StoredArray
 from calibrant.graph.signature import DeclaredShape, fits
 
 
@@ -19,6 +21,8 @@ class Sample(NamedTuple):
     """By the model's input. Those that can be derived may be missing."""
     label: Array | None
     """Numbers as float64, or the bytes of a ragged label."""
+    pictures: Mapping[str, Picture] = {}
+    """The images that some of the values were made of."""
 
 
 class InputCellError(CellError):
@@ -49,6 +53,13 @@ class RowMaker:
         self._token_labels = self._label_type == "float64" and label_shape == (length,) and length > 1
         self._label_rank = None if first.label is None else first.label.ndim
         self._ranks = {name: feed.ndim for name, feed in feeds.items()}
+        self._scales = _scales_of(first)
+
+    def pixels(self, sample: Sample) -> dict[int, Array]:
+        """What is stored in place of some inputs, by their positions."""
+        if _scales_of(sample) != self._scales:
+            raise CellError("some of the rows are images, and others are tensors")
+        return {at: sample.pictures[name].pixels for at, name in enumerate(self._roles.inputs) if name in self._scales}
 
     def make(self, sample: Sample) -> list[Array]:
         """The model's inputs in order, then the label if there is one."""
@@ -71,7 +82,13 @@ class RowMaker:
     def fields(self) -> tuple[tuple[StoredArray, ...], StoredArray | None]:
         """Those of the inputs and the label."""
         inputs = tuple(
-            StoredArray(name=name, dtype=port.dtype, rank=self._ranks[name], shared=name == self._roles.cache_switch)
+            StoredArray(
+                name=name,
+                dtype=port.dtype,
+                rank=self._ranks[name],
+                shared=name == self._roles.cache_switch,
+                pixels=self._scales.get(name),
+            )
             for name, port in self._roles.inputs.items()
         )
         if self._label_rank is None:
@@ -151,6 +168,10 @@ class RowMaker:
 
     def _error(self, name: str, problem: str) -> InputCellError:
         return InputCellError(name, f"{problem}. The model takes {describe(self._roles.inputs[name])}")
+
+
+def _scales_of(sample: Sample) -> dict[str, PixelScale]:
+    return {name: picture.scale for name, picture in sample.pictures.items() if picture.scale}
 
 
 def _unpadded(ids: Array, padding: TokenPadding) -> Array:

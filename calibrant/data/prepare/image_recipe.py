@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
+from calibrant.arrays import Array
 from calibrant.config.reading import ImageOptions
 
 Size = tuple[int, int]
@@ -23,7 +26,23 @@ class ImageRecipe(NamedTuple):
     def overridden(self, options: ImageOptions) -> "ImageRecipe":
         given = options.model_dump(exclude_none=True)
         sizing = self.sizing if given.keys().isdisjoint(("resize", "longest")) else None
+        if options.letterbox:
+            given = dict.fromkeys(("crop", "longest")) | given
         return self._replace(options=self.options.model_copy(update=given), sizing=sizing)
+
+
+class Placement(NamedTuple):
+    """Where an image lies in the pixels that a model gets. A crop makes `corner` negative."""
+
+    given: Size
+    resized: Size
+    corner: Size
+    whole: Size
+
+    def moved(self, corners: Array, *, is_relative: bool) -> Array:
+        """Boxes' left, top, right and bottom, from the given image into the model's, and cut to it."""
+        given, resized, corner, whole = (np.tile(size[::-1], 2) for size in self)
+        return np.asarray((corners * resized / (1 if is_relative else given) + corner).clip(0, whole))
 
 
 def by_shorter_side(size: Size, *, shorter: int, longest: int | None) -> Size:
@@ -46,8 +65,13 @@ def as_detr(size: Size, *, shorter: int, longest: int, is_yolos: bool) -> Size:
 
 
 def inside(size: Size, *, box: Size) -> Size:
-    ratio = min(box[0] / size[0], box[1] / size[1])
-    return int(size[0] * ratio), int(size[1] * ratio)
+    return fitted(size, box=box, rounding=int)
+
+
+def fitted(size: Size, *, box: tuple[int | None, int | None], rounding: Callable[[float], int]) -> Size:
+    """As large as the sides of the box that are set allow. YOLOX rounds down, and Ultralytics to the nearest."""
+    ratio = min((most / side for most, side in zip(box, size, strict=True) if most), default=1)
+    return rounding(size[0] * ratio), rounding(size[1] * ratio)
 
 
 def near(size: Size, *, box: Size, keeps_aspect: bool, multiple: int) -> Size:

@@ -12,7 +12,6 @@ import numpy as np
 from calibrant.arrays import Array
 from calibrant.config.metrics import AUTO, MetricSpec, RaggedLabels
 from calibrant.config.reading import ReadOptions
-from calibrant.data.batch import BOX_COLUMNS
 from calibrant.data.formats.numbers import as_numbers, parse_number
 from calibrant.data.formats.table import CellError, is_blank, listed, quoted
 from calibrant.data.prepare.companions import Companions
@@ -47,6 +46,11 @@ class Labels:
         if self._has_numbers and not self._past_limit and label.size == 1 and label.item() >= self._limit:
             self._past_limit = f"{place()}: the label is {label.item():g}"
         return label
+
+    def number_of(self, companions: Companions) -> Callable[[str], int | None]:
+        """Gives the model's class of a name."""
+        known = self._known(companions)
+        return lambda name: known.get(_key(name))
 
     def check_range(self) -> None:
         """For labels that are all whole numbers, and so are taken for classes."""
@@ -136,14 +140,7 @@ def _as_tags(cell: Any) -> list[str]:
     return list(map(_as_text, cell))
 
 
-def _as_boxes(cell: object) -> object:
-    boxes = as_numbers(cell)
-    if boxes.size and (boxes.shape[1:] != (BOX_COLUMNS,) or not np.isfinite(boxes).all()):
-        raise CellError(f"the label is not a list of boxes, each {BOX_COLUMNS} finite numbers")
-    return boxes.tolist()
-
-
-_RAGGED: dict[RaggedLabels, Callable[[Any], object]] = {"text": _as_text, "tags": _as_tags, "boxes": _as_boxes}
+_RAGGED: dict[RaggedLabels, Callable[[Any], object]] = {"text": _as_text, "tags": _as_tags, "boxes": np.ndarray.tolist}
 
 
 def _key(name: str) -> str:

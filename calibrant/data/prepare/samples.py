@@ -14,6 +14,7 @@ from calibrant.data.formats.numbers import with_nan
 from calibrant.data.formats.table import CellError, Table, TableRow, is_blank, listed, quoted
 from calibrant.data.prepare.audio import AudioPreparer
 from calibrant.data.prepare.binding import Binding, bind
+from calibrant.data.prepare.boxes import BoxReader
 from calibrant.data.prepare.companions import Companions, may_hide_padding
 from calibrant.data.prepare.features import as_feature, check_same_features
 from calibrant.data.prepare.feeds import Sample
@@ -102,7 +103,7 @@ class SampleReader:
         others = self._samples(table, record, binding)
         try:
             for values in self._listeners[name].windows(record.cells[column], most=most, whole=whole):
-                yield record, [Sample(values | sample.values, sample.label) for sample in others]
+                yield record, [sample._replace(values=values | sample.values) for sample in others]
         except CellError as error:
             raise InputError(f"{table.where(record, column)}: {error}.") from None
 
@@ -118,12 +119,11 @@ class SampleReader:
             values[name] = with_nan(record.cells[column]) if ports[name].imputed else record.cells[column]
         for name, columns in binding.features.items():
             values[name] = [cell(column, partial(as_feature, port=ports[name])) for column in columns]
-        for name, column in binding.images.items():
+        pictures = {name: cell(column, self._preparer(name).read) for name, column in binding.images.items()}
+        for name, picture in pictures.items():
+            values[name] = picture.values
             if PIXEL_MASK in ports and PIXEL_MASK not in values:
-                with_mask = partial(self._preparer(name).prepare_with_mask, mask=ports[PIXEL_MASK])
-                values[name], values[PIXEL_MASK] = cell(column, with_mask)
-            else:
-                values[name] = cell(column, self._preparer(name).prepare)
+                values[PIXEL_MASK] = self._preparer(name).mask(picture, ports[PIXEL_MASK])
         label, read_label = None, partial(self.labels.read, place=partial(table.where, record, binding.label))
         if binding.in_words:
             words = cell(binding.text[0], as_words)
@@ -132,14 +132,19 @@ class SampleReader:
             if binding.tagged and binding.label and (tags := self._tags) and not tags.unused:
                 length = len(encoded[self._roles.token_ids or ""])
                 label = cell(binding.label, lambda given: read_label(tags.align(given, len(words), starts, length)))
-        if binding.label and not binding.tagged:
+        if binding.label and self.labels.ragged == "boxes":
+            at = next((picture.placement for picture in pictures.values()), None)
+            label = cell(
+                binding.label, lambda given: None if is_blank(given) else read_label(self._boxes.read(given, at))
+            )
+        elif binding.label and not binding.tagged:
             label = cell(binding.label, read_label)
         if not binding.text or binding.in_words:
-            return [Sample(values, label)]
+            return [Sample(values, label, pictures)]
         texts = [cell(column, as_text) for column in binding.text]
         try:
             inputs = [[text] for text in texts] if binding.separate else [texts]
-            return [Sample(values | self._encoder.encode(parts), label) for parts in inputs]
+            return [Sample(values | self._encoder.encode(parts), label, pictures) for parts in inputs]
         except CellError as error:
             raise InputError(f"{table.where(record, binding.text[0])}: {error}.") from None
 
@@ -161,6 +166,10 @@ class SampleReader:
             if feed_shape(shape, declared) is None and len(shape) > len(declared or ()) - roles.divisible:
                 return False
         return True
+
+    @cached_property
+    def _boxes(self) -> BoxReader:
+        return BoxReader(self.labels.number_of(self._companions), by_id=self._options.category_ids)
 
     @cached_property
     def _encoder(self) -> TextEncoder:

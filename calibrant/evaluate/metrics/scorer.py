@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -88,6 +88,9 @@ class Scorer(ABC):
     def __init__(self, choice: MetricChoice, layouts: Sequence[OutputLayout]) -> None:
         self.choice, self.layouts = choice, layouts
         self.observed: tuple[list[Any], list[Any]] = ([], [])
+
+    def check_base(self, answers: Iterator[tuple[Batch, list[Array]]]) -> None:  # noqa: B027 (most need not)
+        """Raises an `InputError` if FP32's answers show that the labels are not what it predicts."""
 
     def add(self, batch: Batch, base: Outputs, other: Outputs) -> None:
         with np.errstate(all="ignore"):

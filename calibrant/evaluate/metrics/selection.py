@@ -60,6 +60,8 @@ def _are_classes(labels: Sequence[Array]) -> bool:
 
 
 def _check_labels(name: str, spec: MetricSpec, output: Evidence, labels: Sequence[Array]) -> None:
+    if spec.labels == "boxes" and not labels:
+        raise InputError(f"The metric {name} needs boxes: a COCO JSON file or YOLO's text files with the images.")
     if spec.labels and not labels:
         raise InputError(f"The metric {name} needs labels, and the data has none. Name their column with --label.")
     if spec.labels in ("class", "score") and any(batch.size != len(batch) for batch in labels):
