@@ -1,5 +1,6 @@
 """A whole block of attention: from the heads of queries, keys and values to the joined heads of the result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -33,13 +34,17 @@ class Block:
         return self.attention.scale * self.queries.factor * self.keys.factor
 
 
-def attention_blocks(model: ir.Model) -> tuple[list[Block], Symbolic] | None:
-    """None, at little cost, for a model without attention."""
+def attention_blocks(model: ir.Model, place: Callable[[Block], ir.Node]) -> tuple[list[Block], Symbolic] | None:
+    """In the order of their places, so that each can read what was written for those before it.
+
+    None, at little cost, for a model without attention.
+    """
     found = [each for node in walk(model.graph) if (each := attention_at(node)) and not nan_guard_of(node)]
     if not found:
         return None
     known = Symbolic(model)
-    return [block for attention in found if (block := _block(known, attention))], known
+    blocks = {place(block): block for attention in found if (block := _block(known, attention))}
+    return [blocks[node] for node in walk(model.graph) if node in blocks], known
 
 
 def summed_masks(write: Cursor, masks: tuple[Mask, ...]) -> ir.Value:

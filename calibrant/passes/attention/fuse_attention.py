@@ -25,7 +25,7 @@ FEWEST_KEY_HEADS = 3
 
 
 def fuse_attention(model: ir.Model, store: Store) -> None:
-    if (found := attention_blocks(model)) is None:
+    if (found := attention_blocks(model, lambda block: block.merge)) is None:
         return
     blocks, known = found
     fuser = _Fuser(Editor(model), known)

@@ -38,18 +38,18 @@ def fuse_rotary(model: ir.Model, store: Store) -> None:
         return
     known, editor = Symbolic(model), Editor(model)
     tables: dict[object, list[ir.Value]] = {}
-    for rotation in filter(None, (_rotation(known, node) for node in walk(model.graph))):
-        heads, last = heads_of(known, rotation.x), rotation.result.producer()
-        if heads is None or heads.factor != 1 or last is None:
+    for add in walk(model.graph):
+        rotation = _rotation(known, add)
+        if rotation is None or (heads := heads_of(known, rotation.x)) is None or heads.factor != 1:
             continue
-        write = editor.before(last, f"{rotation.result.name}_rotary")
+        write = editor.before(add, f"{rotation.result.name}_rotary")
         x = heads.joined(write, known)
-        key = rotation.cos, rotation.sin, heads.batch, heads.tokens, last.graph
+        key = rotation.cos, rotation.sin, heads.batch, heads.tokens, add.graph
         if key not in tables:
             tables[key] = _tables(write, rotation, x)
         sizes = {"num_heads": heads.count, "rotary_embedding_dim": rotation.width}
         fused = write.node("RotaryEmbedding", x, *tables[key], domain=MICROSOFT, **sizes)
-        inherit(fused, last)
+        inherit(fused, add)
         split = write("Reshape", fused.outputs[0], [0, 0, heads.count, heads.width])
         editor.take_over(rotation.result, write("Transpose", split, perm=list(SWAPPED)))
     if tables:

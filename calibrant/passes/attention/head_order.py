@@ -6,11 +6,12 @@ import onnx_ir as ir
 from calibrant.graph.constants import constant_of, stored_constant, tensor_of
 from calibrant.graph.edit import Editor
 from calibrant.graph.operators import BROADCASTING, REDUCING, UNARY, axes_of
-from calibrant.graph.scopes import is_op, operand, sole_reader, use_count
+from calibrant.graph.scopes import is_op, operand, sole_reader
 from calibrant.graph.shapes.fused import is_rotary
 from calibrant.graph.shapes.symbolic import Symbolic
 from calibrant.passes.attention.block import Block
 from calibrant.passes.attention.heads import SWAPPED
+from calibrant.passes.fusion.merge_matmuls import has_own_weight
 from calibrant.store.objects import Store
 
 
@@ -18,7 +19,7 @@ def interleave_groups(editor: Editor, store: Store, known: Symbolic, block: Bloc
     """Puts the first head of every group first, then the second of each. False, with no change, if it cannot."""
     queries, output_layer = block.queries, sole_reader(block.merge.outputs[0])
     nodes = _makers(known, block)
-    if nodes is None or output_layer is None or not _has_own_weight(output_layer):
+    if nodes is None or output_layer is None or not has_own_weight(output_layer):
         return False
     channels = np.arange(queries.count * queries.width)
     order = channels.reshape(block.keys.count, block.group, -1).swapaxes(0, 1).ravel()
@@ -59,7 +60,7 @@ def _sources(known: Symbolic, block: Block, node: ir.Node) -> list[ir.Value] | N
     joined, split = (heads.batch, heads.tokens, heads.count * heads.width), (heads.batch, heads.tokens, heads.count)
     if len(node.outputs) != 1 or not (dims == joined or (dims[:3] == split and dims[3:] in ((1,), (heads.width,)))):
         return None
-    if _has_own_weight(node):
+    if has_own_weight(node):
         return [] if dims == joined else None
     if is_op(node, *UNARY, *BROADCASTING):
         constants = [tensor for each in node.inputs if (tensor := tensor_of(each)) is not None]
@@ -79,8 +80,3 @@ def _only_feeds(value: ir.Value, block: Block) -> bool:
     while reader is not None and reader is not block.attention.scores:
         reader = sole_reader(reader.outputs[0]) if is_op(reader, "Transpose", "Mul", "Div") else None
     return reader is not None
-
-
-def _has_own_weight(node: ir.Node) -> bool:
-    weight = tensor_of(node.inputs[1]) if is_op(node, "MatMul") else None
-    return weight is not None and len(weight.shape) == 2 and use_count(operand(node, 1)) == 1

@@ -14,7 +14,8 @@ from calibrant.store.objects import Store
 
 
 def share_keys(model: ir.Model, store: Store) -> None:
-    if (found := attention_blocks(model)) is None or not (blocks := [each for each in found[0] if each.group > 1]):
+    found = attention_blocks(model, lambda block: block.attention.context)
+    if found is None or not (blocks := [each for each in found[0] if each.group > 1]):
         return
     editor = Editor(model)
     biases: dict[object, ir.Value] = {}

@@ -20,14 +20,14 @@ def merge_matmuls(model: ir.Model, store: Store) -> None:
     editor = Editor(model)
     for graph in scopes(model.graph):
         readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
-        for node in filter(_has_own_weight, graph):
+        for node in filter(has_own_weight, graph):
             readers[operand(node)].append(node)
         for layers in readers.values():
             if len(layers) > 1:
                 _merge(editor, store, layers)
 
 
-def _has_own_weight(node: ir.Node) -> bool:
+def has_own_weight(node: ir.Node) -> bool:
     weight = tensor_of(node.inputs[1]) if is_op(node, "MatMul") else None
     return weight is not None and len(weight.shape) == 2 and use_count(operand(node, 1)) == 1
 

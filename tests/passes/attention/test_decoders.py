@@ -141,6 +141,17 @@ def test_fixed_lengths_are_fused_too(store):
     assert operators(fused)["MultiHeadAttention"] == 2
 
 
+def test_blocks_that_end_in_another_order_than_they_begin_share_a_mask(store):
+    block = """qs@ = Reshape(@, split)  q@ = Transpose<perm=[0,2,1,3]>(qs@)  k@ = Transpose<perm=[0,2,3,1]>(qs@)
+        s@ = MatMul(q@, k@)  m@ = Add(s@, bias)  p@ = Softmax(m@)  c@ = MatMul(p@, q@)
+        t@ = Transpose<perm=[0,2,1,3]>(c@)  """
+    text = f"""g (float[n, m, 16] a, float[n, m, 16] b, float[n, 1, 1, m] bias) => (float[n, m, 16] y) {{
+        {block.replace("@", "a")} {block.replace("@", "b")}
+        rb = Reshape(tb, merge)  ra = Reshape(ta, merge)  y = Add(ra, rb) }}"""
+    fused = rewritten(store, model_of(text, split=[0, 0, 4, 4], merge=[0, 0, 16]), "fuse-attention")
+    assert operators(fused)["MultiHeadAttention"] == 2
+
+
 def test_a_mild_fill_is_not_taken_for_an_added_mask(store):
     model = decoder(lowest=-3, masking="Where(cut@, scores@, lowest)")
     assert operators(rewritten(store, model, "share-keys", *calls(model)))["Softmax"] == 2
