@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from calibrant.results import Result
 
-DISK_FULL = "The disk is full. Free some space (`calibrant gc` helps) and run again: finished steps are kept."
+DISK_FULL = (
+    "The disk is full. Free some space and run again: finished steps are kept. "
+    "`calibrant gc --keep-days 1` removes what older runs left in the home, except registered models."
+)
 _STRING = r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # What a user's code said, or a quotation, unless the word before it shows that it is no cell.
 _QUOTED = re.compile(rf"(?P<name>(?:column|input|takes|--set) {_STRING})|{_STRING}|(?<=failed with ).*", re.DOTALL)

@@ -2,17 +2,18 @@
 
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, TypeVar, cast
 
 from calibrant.config.job import Job
-from calibrant.errors import CalibrantError, GateError, explain
+from calibrant.errors import CalibrantError, GateError, TrackingError, explain
 from calibrant.results import Outcome, Result
 from calibrant.store.claims import ClaimingStore
 from calibrant.tracking.process import Tracker
+from calibrant.tracking.runs import describe_run
 
 Found = TypeVar("Found")
 
@@ -47,6 +48,13 @@ class JobRun:
         if not (result := self.result()).passed:
             raise GateError(result.error)
 
+    def describe_ends(self) -> None:
+        """Tells MLflow where each passed model went. The job is over, so nothing here may fail it."""
+        with suppress(TrackingError):
+            for outcome in self.outcomes.values():
+                if outcome.mlflow_run_id and (outcome.out or outcome.registration):
+                    self.tracker.call(describe_run, run_id=outcome.mlflow_run_id, outcome=outcome)
+
     def failure(self, error: Exception) -> CalibrantError:
         """The error as users get it: one message with no credentials, and what had been done by then."""
         failure = (type(error) if isinstance(error, CalibrantError) else CalibrantError)(explain(error))
@@ -74,3 +82,4 @@ def open_job_run(job: Job, in_memory: Mapping[str, object] | None = None) -> Ite
             yield run
         finally:
             _current.reset(token)
+            run.describe_ends()

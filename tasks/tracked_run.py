@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Self
 
 from prefect import State
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 
 from calibrant import progress
 from calibrant.errors import CalibrantError, TrackingError, explain, redact
@@ -73,11 +73,16 @@ class TrackedRuns:
     def _open(self, target: str) -> Future[Opened]:
         job = self._run.job
         apart = [name for name, among in ((job.title_of(self._model), job.model), (target, job.target)) if among[1:]]
+        source = "schedule" if deployment.id else "check" if job.candidate else "run"
         return self._run.tracker.send(
             open_run,
             name=" ".join([job.name, *apart]),
             job=job.model_copy(update={"model": (self._model,), "target": (target,)}),
-            tags={"prefect.flow_run_id": flow_run.id, "prefect.flow_run_url": flow_run.ui_url},
+            tags={
+                "prefect.flow_run_id": flow_run.id,
+                "prefect.flow_run_url": flow_run.ui_url,
+                "mlflow.source.name": source,
+            },
             started=self._created.timestamp(),
         )
 

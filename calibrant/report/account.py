@@ -111,6 +111,13 @@ class Account:
         )
 
     @cached_property
+    def most_sensitive(self) -> list[LayerRow]:
+        """The layers that the outputs feel, worst first."""
+        return sorted(
+            (layer for layer in self.layers if layer.sensitivity), key=lambda layer: -(layer.sensitivity or 0)
+        )
+
+    @cached_property
     def scales(self) -> list[Scale]:
         fit, statistics = self.document(Fit, self.made.fit), self.document(Statistics, self.made.merge_statistics)
         if not (fit and statistics):

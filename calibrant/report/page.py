@@ -14,6 +14,7 @@ from calibrant.quant.spec.plan import Plan
 from calibrant.quant.spec.precision import Precision
 from calibrant.report import charts, drawing, figures, units
 from calibrant.report.account import Account
+from calibrant.report.headline import PHASES
 from calibrant.results import Outcome
 from calibrant.store.objects import Store
 
@@ -56,9 +57,14 @@ def _environment() -> Environment:
         finalize=_without_control_codes,
     )
     environment.filters.update(
-        size=units.size, figure=units.figure, signed_counts=units.signed_counts, decibels=decibels, format=format
+        size=units.size,
+        sqnr=units.sqnr,
+        figure=units.figure,
+        signed_counts=units.signed_counts,
+        decibels=decibels,
+        format=format,
     )
-    environment.globals.update(charts=charts, drawing=drawing, exact_db=figures.EXACT_DB)
+    environment.globals.update(charts=charts, drawing=drawing, exact_db=figures.EXACT_DB, phases=PHASES)
     return environment
 
 

@@ -17,6 +17,10 @@ from calibrant.tracking.location import artifacts_folder, home_database
 PROXIED = "mlflow-artifacts:"
 # The UI has routes of its own, which fetch artifacts for it.
 CLIENT_API = re.compile(r"/api/\d\.0/mlflow/")
+LANDING = """<script>
+localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
+if (!location.hash) history.replaceState(null, "", "#/experiments%s");
+</script></head>"""
 
 
 def main() -> None:
@@ -42,6 +46,7 @@ def main() -> None:
         # The assistant runs shell commands for its callers, and no setting turns it off.
         assistant_router.routes.clear()
         _serve_artifacts(artifacts)
+        _open_on_runs()
         app = create_fastapi_app()
         # A new database gets its tables under the lock that runs take.
         connect(home)
@@ -66,6 +71,21 @@ def _serve_artifacts(artifacts: str) -> None:
         if CLIENT_API.match(request.path) and response.is_json and not response.is_streamed:
             response.set_data(renamed(response.get_data(), artifacts, PROXIED))
         return response
+
+
+def _open_on_runs() -> None:
+    """By itself the UI opens on traces, of which a home has none. The bare address shows the latest runs."""
+    from mlflow import MlflowClient
+    from mlflow.server import app
+
+    page = Path(app.static_folder or "", "index.html").read_text(encoding="utf-8")
+
+    def index() -> str:
+        client = MlflowClient()
+        latest = client.search_runs([each.experiment_id for each in client.search_experiments()], max_results=1)
+        return page.replace("</head>", LANDING % (f"/{int(latest[0].info.experiment_id)}/runs" if latest else ""))
+
+    app.view_functions["serve"] = index
 
 
 if __name__ == "__main__":

@@ -60,6 +60,7 @@ def collect_garbage(
     store: ClaimingStore,
     options: RetentionOptions,
     registered_runs: Callable[[], Collection[str]],
+    unneeded_copies: Callable[[Collection[str]], list[Path]] = lambda kept_runs: [],
     *,
     dry_run: bool = False,
 ) -> Sweep:
@@ -84,6 +85,7 @@ def collect_garbage(
         unneeded = [store.path(ref) for ref in refs if ref not in needed]
         # Records go before what they name, and wholes before their parts, so a killed sweep leaves few loose ends.
         garbage = [
+            *unneeded_copies({*registered, *(run.id for run in kept.values())}),
             *(path for path in runs if path not in kept),
             *_dead_steps(store, needed, busy_since),
             *sorted(unneeded, key=lambda path: (path.suffix != ".json", path.suffix != ".onnx")),

@@ -46,7 +46,7 @@ def experiment_id(client: MlflowClient, home: Path, name: str) -> str:
         is_served = client.tracking_uri.startswith(("http", "databricks"))
         try:
             location = None if is_served else artifacts_folder(home).as_uri()
-            return str(client.create_experiment(name, location))
+            return str(client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"}))
         except MlflowException:
             experiment = client.get_experiment_by_name(name)
             if experiment is None:

@@ -14,14 +14,15 @@ from calibrant.data.stored import StoredRows, get_index
 from calibrant.graph.signature import signature_of
 from calibrant.modelio.export import write_model
 from calibrant.modelio.stored_folder import StoredFolder
-from calibrant.quant.spec.choice import Choice
 from calibrant.records import Ref
+from calibrant.report.account import Account
 from calibrant.report.page import render_report
 from calibrant.results import Outcome, StepUse
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import REF_PATTERN, Store
 from calibrant.store.runs import Artifacts
-from calibrant.tracking.runs import Contents, ModelFile
+from calibrant.tracking.logged_models import ModelFile
+from calibrant.tracking.runs import Contents
 
 
 def gather(store: Store, outcome: Outcome, folder: Path) -> Contents:
@@ -42,27 +43,35 @@ def gather(store: Store, outcome: Outcome, folder: Path) -> Contents:
     digests = {name: Path(ref).stem for name, ref in (made.inputs | {"int8": made.emit}).items() if ref}
     read = (("data", made.load_data, "calibration"), ("eval", made.load_eval, "evaluation"))
     datasets = [(name, store.path(ref), use, len(_row_numbers(store, ref))) for name, ref, use in read if ref]
-    curves = list(_curves(Choice.get(store, made.search))) if made.search else []
+    curves = list(_curves(Account(store, None, outcome.model, outcome.target, outcome.steps)))
     return Contents(folder / "run", model, digests, datasets, curves)
 
 
-def _curves(choice: Choice) -> Iterator[tuple[str, float, int]]:
-    """Metrics with a point for each of the search's trials, and for each layer in the order of `search.json`."""
-    for number, trial in enumerate(choice.trials):
+def _curves(run: Account) -> Iterator[tuple[str, float, int]]:
+    """Metrics by trial and by layer, numbered as in the report.
+
+    MLflow takes a curve's last point for the run's figure, so the chosen trial and the worst layer come again last.
+    """
+    trials = run.choice.trials if run.choice else ()
+    for number, trial in enumerate([*trials, *(trial for trial in trials if trial.chosen)], 1):
         figures = {"sqnr_db": trial.sqnr_db, "strain": trial.budget_share, "predicted_speedup": trial.predicted_speedup}
         figures["integer_layers"] = sum(count for precision, count in trial.layers.items() if precision.is_integer)
         yield from ((f"trial_{name}", value, number) for name, value in figures.items() if value is not None)
-    yield from (("layer_sensitivity", noise, number) for number, noise in enumerate(choice.sensitivity.values()))
+    for number, layer in enumerate([*run.layers, *run.most_sensitive[:1]], 1):
+        if layer.sensitivity is not None:
+            yield "layer_sensitivity", layer.sensitivity, number
 
 
 def _write_files(store: Store, outcome: Outcome, folder: Path) -> None:
     (folder / "steps").mkdir(parents=True)
-    listed = []
+    listed: list[dict[str, Any]] = []
+    names: dict[Ref, str] = {}
     for number, step in enumerate(outcome.steps, 1):
-        files = {f"steps/{number:02}-{name}": ref for name, ref in _readable_parts(store, step)}
-        for name, ref in files.items():
-            shutil.copyfile(store.path(ref), folder / name)
-        listed.append(step.model_dump(mode="json") | {"files": list(files)})
+        # A pass that changed nothing has the file of the step before it.
+        files = [names.setdefault(ref, f"steps/{number:02}-{name}") for name, ref in _readable_parts(store, step)]
+        listed.append(step.model_dump(mode="json") | {"files": files})
+    for ref, name in names.items():
+        shutil.copyfile(store.path(ref), folder / name)
     if split := Artifacts.of(outcome.steps).split:
         splits = Splits.get(store, split)
         rows = {"statistics": splits.statistics, "choosing": splits.choosing, "gate": splits.gate}
@@ -76,7 +85,7 @@ def _readable_parts(store: Store, step: StepUse) -> Iterator[tuple[str, Ref]]:
     """A step's graph, table or document, and a document's tables. Weights and sampled values stay in the store."""
     suffix = Path(step.artifact).suffix
     if suffix in (".onnx", ".json", ".parquet"):
-        yield step.name + suffix, step.artifact
+        yield step.name + suffix.replace(".onnx", ".no-weights.onnx"), step.artifact
     if suffix == ".json":
         for field, value in json.loads(store.path(step.artifact).read_bytes()).items():
             if isinstance(value, str) and value.endswith(".parquet") and REF_PATTERN.fullmatch(value.encode()):

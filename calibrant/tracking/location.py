@@ -35,6 +35,10 @@ def tracking_uri(home: Path) -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or home_database(home)
 
 
+def registry_uri(home: Path) -> str:
+    return os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri(home)
+
+
 def run_url(home: Path, experiment: str, run_id: str) -> str | None:
     """The run's page: on the user's server, or where `calibrant serve` shows it or would."""
     uri = tracking_uri(home)

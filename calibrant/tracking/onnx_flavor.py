@@ -1,4 +1,4 @@
-"""Logs a model file or folder in MLflow's ONNX flavor.
+"""Describes a model file or folder in MLflow's ONNX flavor.
 
 `mlflow.onnx.log_model` would hold the weights in memory and write other bytes than those that passed the gate. So the
 flavor's description is written here, beside the file as it is. A test holds it to what MLflow writes.
@@ -10,27 +10,23 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from mlflow import MlflowClient
-from mlflow.entities import LoggedModelOutput
+from mlflow.entities import LoggedModel
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema, TensorSpec
 
 from calibrant.modelio.folder_files import FolderFiles
-from calibrant.tracking.runs import ModelFile, Tensor
+from calibrant.tracking.logged_models import ModelFile, Tensor
 
 ENVIRONMENTS = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
 
 
-def log_model(client: MlflowClient, run_id: str, model: ModelFile, target: str) -> str:
-    """Gives the logged model's id."""
-    experiment, path = client.get_run(run_id).info.experiment_id, model.path
-    folder, files = (path, FolderFiles.at(path).models) if path.is_dir() else (path.parent, (path.name,))
-    tags = {"calibrant.target": target, "calibrant.artifact": model.artifact}
-    logged = client.create_logged_model(experiment, "model", run_id, tags)
+def write_flavor(logged: LoggedModel, model: ModelFile) -> None:
+    folder = model.folder
+    files = FolderFiles.at(folder).models if model.path.is_dir() else (model.path.name,)
     inputs, outputs = _schema(model.inputs), _schema(model.outputs)
     description = Model(
         logged.artifact_location,
-        run_id,
+        logged.source_run_id,
         signature=ModelSignature(inputs, outputs) if inputs or outputs else None,
         model_uuid=logged.model_id,
         model_id=logged.model_id,
@@ -46,10 +42,6 @@ def log_model(client: MlflowClient, run_id: str, model: ModelFile, target: str) 
         description.add_flavor("onnx_folder", files=list(files))
     description.save(folder / "MLmodel")
     _write_environments(folder, python)
-    client.log_model_artifacts(logged.model_id, str(folder))
-    client.finalize_logged_model(logged.model_id, "READY")
-    client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
-    return str(logged.model_id)
 
 
 def _write_environments(folder: Path, python: str) -> None:

@@ -1,14 +1,16 @@
 """Versions and aliases in MLflow's model registry. These functions run in the tracker's process."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from calibrant.errors import InputError, redact
+from calibrant.report.headline import headline
 from calibrant.results import Champion
 from calibrant.store.objects import Store
-from calibrant.tracking.location import tracking_uri
+from calibrant.tracking.client_calls import all_pages, ignoring
+from calibrant.tracking.location import registry_uri
 from calibrant.tracking.relocation import registrations_folder
 
 if TYPE_CHECKING:
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from mlflow.entities.model_registry import ModelVersion
 
 SOURCE_TAG, ARTIFACT_TAG, DECISION_TAG = "calibrant.source", "calibrant.artifact", "calibrant.decision"
+VERSIONS_TAG = "mlflow.modelVersions"
 # MLflow answers a missing alias with the second code.
 NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 
@@ -25,7 +28,7 @@ def fetch_model(client: "MlflowClient", store: Store, *, uri: str) -> Path:
     from calibrant.tracking.downloads import onnx_file
 
     found: list[ModelVersion] = []
-    with _ignoring(*NOT_FOUND):
+    with ignoring(*NOT_FOUND):
         match uri.removeprefix("models:/").split("/"):
             case [name, number] if number.isdecimal():
                 found = [client.get_model_version(name, number)]
@@ -46,7 +49,7 @@ def fetch_model(client: "MlflowClient", store: Store, *, uri: str) -> Path:
 
 
 def find_alias(client: "MlflowClient", store: Store, *, name: str, alias: str) -> Champion | None:
-    with _ignoring(*NOT_FOUND):
+    with ignoring(*NOT_FOUND):
         version = client.get_model_version_by_alias(name, alias)
         return Champion(int(version.version), version.run_id, version.tags.get(SOURCE_TAG))
     return None
@@ -56,14 +59,18 @@ def register_version(
     client: "MlflowClient", store: Store, *, name: str, model_uri: str, run_id: str, source: str, artifact: str
 ) -> int:
     """Gives the version that holds this model. One that is there already is not registered twice."""
-    with _ignoring("RESOURCE_ALREADY_EXISTS"):
+    with ignoring("RESOURCE_ALREADY_EXISTS"):
         client.create_registered_model(name)
-    for version in _versions(client, f"tags.`{ARTIFACT_TAG}` = '{artifact}' and tags.`{SOURCE_TAG}` = '{source}'"):
+    condition = f"tags.`{ARTIFACT_TAG}` = '{artifact}' and tags.`{SOURCE_TAG}` = '{source}'"
+    for version in all_pages(partial(client.search_model_versions, condition)):
         if version.name == name:
             return int(version.version)
-    note_registration(store, run_id, redact(tracking_uri(store.home)))
+    note_registration(store, run_id, redact(registry_uri(store.home)))
     tags, model_id = {SOURCE_TAG: source, ARTIFACT_TAG: artifact}, model_uri.removeprefix("models:/")
-    return int(client.create_model_version(name, model_uri, run_id, tags, model_id=model_id).version)
+    figures = " · ".join(map(" ".join, headline(client.get_run(run_id).data.metrics).items()))
+    version = client.create_model_version(name, model_uri, run_id, tags, description=figures, model_id=model_id)
+    _show_on_model(client, model_id, version)
+    return int(version.version)
 
 
 def record_decision(
@@ -80,7 +87,7 @@ def record_decision(
 
 def registered_runs(client: "MlflowClient", store: Store) -> list[str]:
     """Versions that were registered by hand count too."""
-    return [version.run_id for version in _versions(client) if version.run_id]
+    return [version.run_id for version in all_pages(client.search_model_versions) if version.run_id]
 
 
 def note_registration(store: Store, run_id: str, registry: str) -> None:
@@ -88,20 +95,8 @@ def note_registration(store: Store, run_id: str, registry: str) -> None:
     (registrations_folder(store.home) / run_id).write_text(registry)
 
 
-def _versions(client: "MlflowClient", condition: str | None = None) -> Iterator["ModelVersion"]:
-    page = client.search_model_versions(condition)
-    yield from page
-    while page.token:
-        page = client.search_model_versions(condition, page_token=page.token)
-        yield from page
-
-
-@contextmanager
-def _ignoring(*codes: str) -> Iterator[None]:
-    from mlflow.exceptions import MlflowException
-
-    try:
-        yield
-    except MlflowException as error:
-        if error.error_code not in codes:
-            raise
+def _show_on_model(client: "MlflowClient", model_id: str, version: "ModelVersion") -> None:
+    """A model's page knows its versions by this tag alone, as `mlflow.register_model` writes it."""
+    listed = json.loads(client.get_logged_model(model_id).tags.get(VERSIONS_TAG, "[]"))
+    listed.append({"name": version.name, "version": version.version})
+    client.set_logged_model_tags(model_id, {VERSIONS_TAG: json.dumps(listed)})

@@ -1,12 +1,16 @@
-"""Garbage collection that knows which runs' models are registered."""
+"""Garbage collection that knows which runs' models are registered, and frees the logged models of the runs that go."""
 
+from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 
 from calibrant.config.operations import RetentionOptions
+from calibrant.errors import redact
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.gc import Sweep, collect_garbage
 from calibrant.store.verify import existing_store
+from calibrant.tracking.location import registry_uri
+from calibrant.tracking.logged_models import forget_models, unneeded_models
 from calibrant.tracking.process import Tracker
 from calibrant.tracking.registry import registered_runs
 from calibrant.tracking.relocation import registrations_folder
@@ -14,15 +18,24 @@ from calibrant.tracking.stale import close_stale_runs
 
 
 def sweep_home(home: Path, options: RetentionOptions, *, dry_run: bool = False) -> Sweep:
-    store = ClaimingStore(existing_store(home).home)
+    store, registry = ClaimingStore(existing_store(home).home), redact(registry_uri(home))
+    models: list[Path] = []
 
     def in_use() -> set[str]:
-        with closing(Tracker(home)) as tracker:
-            if not dry_run:
-                tracker.call(close_stale_runs)
-            in_this_registry = set(tracker.call(registered_runs))
-            # A registry that this command was not pointed at cannot be asked, so its models are taken to be in use.
-            elsewhere = {path.name for path in registrations_folder(home).glob("*") if path.read_text() != tracker.uri}
-            return elsewhere | in_this_registry
+        if not dry_run:
+            tracker.call(close_stale_runs)
+        in_this_registry = set(tracker.call(registered_runs))
+        # A registry that this command was not pointed at cannot be asked, so its models are taken to be in use.
+        elsewhere = {path.name for path in registrations_folder(home).glob("*") if path.read_text() != registry}
+        return elsewhere | in_this_registry
 
-    return collect_garbage(store, options, in_use, dry_run=dry_run)
+    def logged_copies(kept_runs: Collection[str]) -> list[Path]:
+        models.extend(tracker.call(unneeded_models, kept_runs=kept_runs))
+        return models
+
+    with closing(Tracker(home)) as tracker:
+        sweep = collect_garbage(store, options, in_use, logged_copies, dry_run=dry_run)
+        # After the files, as on a full disk the database cannot be written until they are gone.
+        if not dry_run:
+            tracker.call(forget_models, ids=[folder.name for folder in models])
+    return sweep

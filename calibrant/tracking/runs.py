@@ -16,22 +16,23 @@ from calibrant.config.job import Job
 from calibrant.errors import redact
 from calibrant.results import Outcome
 from calibrant.runtime.machine import cpu_features, cpu_name
+from calibrant.store.claims import ClaimingStore
 from calibrant.store.objects import Store
 from calibrant.store.steps import engine_versions
+from calibrant.tracking.description import DESCRIPTION_TAG, description
 from calibrant.tracking.location import run_url
+from calibrant.tracking.logged_models import ModelFile, log_once
 from calibrant.tracking.stale import close_stale_runs
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 LONGEST_VALUE = 5000
-LONGEST_NAME = 250
+LONGEST_NAME = 150
 LONGEST_DIGEST = 32
 PLAIN_KEY = re.compile(r"\w[\w.-]{0,199}")
 
 unfinished: set[str] = set()
-# A name, a NumPy type and a shape. Not a `Port`, whose module imports ONNX.
-Tensor = tuple[str, str, tuple[int | str | None, ...] | None]
 
 
 class Opened(NamedTuple):
@@ -39,14 +40,6 @@ class Opened(NamedTuple):
 
     mlflow_run_id: str
     run_url: str | None
-
-
-class ModelFile(NamedTuple):
-    path: Path
-    """In a folder of its own."""
-    artifact: str
-    inputs: list[Tensor]
-    outputs: list[Tensor]
 
 
 class Contents(NamedTuple):
@@ -68,6 +61,7 @@ def open_run(
     close_stale_runs(client, store)
     experiment, settings = experiment_id(client, store.home, job.tracking.experiment), job.model_dump(mode="json")
     tags |= {
+        "mlflow.user": psutil.Process().username(),
         "calibrant.job": job.name,
         "calibrant.target": job.target[0],
         "calibrant.host": socket.gethostname(),
@@ -82,6 +76,9 @@ def open_run(
     unfinished.add(run_id)
     client.log_batch(run_id, params=[Param(key, value) for key, value in _flattened(settings)])
     client.log_text(run_id, redact(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)), "job.yaml")
+    client.update_run(run_id, name=f"{name[:LONGEST_NAME]} {run_id[:6]}")
+    so_far = Outcome(status="running", model=redact(job.model[0]), target=job.target[0], tracking_uri="")
+    describe_run(client, store, run_id=run_id, outcome=so_far)
     return Opened(run_id, run_url(store.home, experiment, run_id))
 
 
@@ -89,21 +86,32 @@ def close_run(client: "MlflowClient", store: Store, *, run_id: str, outcome: Out
     """Gives the URI of the logged model, if there is one."""
     from mlflow.entities import Metric, RunTag
 
-    from calibrant.tracking.onnx_flavor import log_model
-
+    run = client.get_run(run_id)
     tags = {"status": outcome.status, "error": outcome.error} | {f"digest.{k}": v for k, v in contents.digests.items()}
+    tags["model_file"] = contents.model.only_file if contents.model else None
     client.log_batch(run_id, tags=[RunTag(f"calibrant.{key}", _text(value)) for key, value in tags.items() if value])
     for dataset in contents.datasets:
         log_dataset(client, run_id, *dataset)
     client.log_artifacts(run_id, str(contents.files))
-    model_id = log_model(client, run_id, contents.model, outcome.target) if contents.model else None
+    # A sweep must not take a model between its being found and its being the run's.
+    with ClaimingStore(store.home).without_sweeps():
+        model_id = log_once(client, store, run, contents.model) if contents.model else None
     now, seconds = int(time.time() * 1000), sum(step.seconds for step in outcome.steps)
     figures = outcome.metrics | {"passed": float(outcome.passed), "seconds": seconds}
     metrics = [Metric(key, value, now, 0, model_id=model_id) for key, value in figures.items()]
     client.log_batch(run_id, metrics=metrics + [Metric(key, value, now, step) for key, value, step in contents.curves])
+    model_uri = model_id and f"models:/{model_id}"
+    describe_run(client, store, run_id=run_id, outcome=outcome.model_copy(update={"model_uri": model_uri}))
+    # The list of runs has no other place for the reason.
+    if failed := dict.fromkeys(check.name for check in outcome.checks if check.is_failure):
+        client.update_run(run_id, name=f"{run.info.run_name} failed: {', '.join(failed)}"[:250])
     client.set_terminated(run_id, "FINISHED" if outcome.passed else "FAILED")
     unfinished.discard(run_id)
-    return model_id and f"models:/{model_id}"
+    return model_uri
+
+
+def describe_run(client: "MlflowClient", store: Store, *, run_id: str, outcome: Outcome) -> None:
+    client.set_tag(run_id, DESCRIPTION_TAG, description(client.get_run(run_id), outcome))
 
 
 def log_dataset(client: "MlflowClient", run_id: str, name: str, path: Path, use: str, rows: int) -> None:

@@ -23,7 +23,7 @@ def logged(tiny_run, monkeypatch):
 
 def test_a_run_has_the_settings_the_metrics_the_digests_and_the_cpu(tiny_run, logged):
     (job, result), (run, _) = tiny_run, logged
-    assert (run.info.status, run.info.run_name) == ("FINISHED", "tiny")
+    assert (run.info.status, run.info.run_name) == ("FINISHED", f"tiny {run.info.run_id[:6]}")
     assert run.data.params.items() >= {"model": job.model[0], "precision": "static", "gate.max_kl": "0.025"}.items()
     assert run.data.metrics.items() >= (result.metrics | {"passed": 1}).items()
     assert {"kl", "top1_agreement", "cosine", "sqnr_db", "latency_int8_ms", "size_ratio"} <= set(result.metrics)
