@@ -22,9 +22,9 @@ def cpu_name() -> str:
 
 
 def cpu_features() -> str:
-    """The vector instructions that NumPy finds, and those for 8-bit products, which it does not list."""
+    """The vector instructions that NumPy finds, and those for 8- and 16-bit products, which it does not list."""
     levels = np.show_config("dicts")["SIMD Extensions"]
-    products = re.findall(r"\w*(?:vnni|int8|i8mm|asimddp)\w*", _cpuinfo("flags|Features"))
+    products = re.findall(r"\w*(?:vnni|int8|i8mm|asimddp|bf16|fp16|asimdhp)\w*", _cpuinfo("flags|Features"))
     return " ".join([*levels.get("baseline", ()), *levels.get("found", ()), *products])
 
 

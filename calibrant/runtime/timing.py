@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from statistics import median
+from statistics import geometric_mean
 
 from calibrant.arrays import Array, Feeds
 from calibrant.records import Record
@@ -112,14 +112,16 @@ class Race:
 
 def summarize_rounds(rounds: Sequence[Round], *, busy: bool = False) -> Speed:
     """The median of the rounds' ratios. The ratios about a standard error to either side of it give the doubt."""
-    ratios = sorted(base / other for base, other in rounds)
+    ordered = sorted(rounds, key=lambda times: times[0] / times[1])
+    ratios = [base / other for base, other in ordered]
     outer = int((len(ratios) - math.sqrt(len(ratios))) / 2)
     scatter = math.sqrt(ratios[-1 - outer] / ratios[outer]) - 1
-    base, other = map(min, zip(*rounds, strict=True))
+    # Each model's best time may come from another round, and the two would then contradict the speed-up.
+    base, other = map(geometric_mean, zip(ordered[len(ordered) // 2], ordered[(len(ordered) - 1) // 2], strict=True))
     return Speed(
         base_ms=base * 1e3,
         other_ms=other * 1e3,
-        speedup=median(ratios),
+        speedup=base / other,
         noise=SESSION_NOISE + DISPATCH_NOISE_SECONDS / base + scatter,
         scatter=scatter,
         busy=busy,

@@ -15,8 +15,13 @@ def against(base, others):
 
 def test_a_change_of_pace_that_hits_both_models_changes_nothing():
     speed = summarize_rounds([(0.02, 0.01), (0.05, 0.025), (0.09, 0.045), (0.02, 0.07), *[(0.03, 0.015)] * 4])
-    assert (speed.base_ms, speed.other_ms, speed.speedup) == pytest.approx((20, 10, 2))
+    assert speed.speedup == pytest.approx(2)
     assert speed.noise < 0.04
+
+
+def test_the_times_shown_are_those_of_the_speed_up():
+    speed = summarize_rounds([(0.011, 0.02), (0.02, 0.011), (0.012, 0.024)])
+    assert (speed.base_ms, speed.other_ms, speed.speedup) == pytest.approx((11, 20, 0.55))
 
 
 @pytest.mark.parametrize(
