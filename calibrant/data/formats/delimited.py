@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from calibrant.config.reading import ReadOptions
-from calibrant.data.formats.header import COMMENT, Head, find_head
+from calibrant.data.formats.header import COMMENT, TableHead, find_head
 from calibrant.data.formats.lines import first_lines, read_lines
 from calibrant.data.formats.numbers import DecimalMarks
 from calibrant.data.formats.table import (
@@ -29,7 +29,7 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
 class DelimitedTable(Table):
-    def __init__(self, path: Path, options: ReadOptions, head: Head | None = None) -> None:
+    def __init__(self, path: Path, options: ReadOptions, head: TableHead | None = None) -> None:
         super().__init__(path)
         self._path, self._encoding = path, options.encoding
         self._head = head = head or find_head(path, first_lines(path, options.encoding), options)

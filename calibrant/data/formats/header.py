@@ -35,7 +35,7 @@ MAX_TITLES = 4
 """Or as many as the table's first rows."""
 
 
-class Head(NamedTuple):
+class TableHead(NamedTuple):
     separator: str
     names: list[str]
     lines: int
@@ -59,14 +59,14 @@ class _Row(NamedTuple):
         return self.cells[0].startswith(COMMENT) and not any(map(spells_numbers, self.cells[1:]))
 
 
-def find_head(path: Path, lines: list[str], options: ReadOptions, separators: str = SEPARATORS) -> Head:
+def find_head(path: Path, lines: list[str], options: ReadOptions, separators: str = SEPARATORS) -> TableHead:
     readings = {separator: _rows(lines, separator) for separator in separators}
     separator = max(readings, key=lambda separator: _regularity(readings[separator], separator, options))
     if not _regularity(rows := readings[separator], separator, options):
         separator = "\t" if ".tsv" in path.name.casefold() else ","
         rows = [row._replace(cells=[separator.join(filter(None, row.cells))]) for row in _rows(lines, separator)]
     if not rows:
-        return Head(separator, [], len(lines))
+        return TableHead(separator, [], len(lines))
     titles = _count_titles(rows, options)
     first, body = rows[titles], rows[titles + 1 :]
     columns = [[row.cells[at] for row in body if at < len(row.cells)] for at in range(len(first.cells))]
@@ -75,7 +75,9 @@ def find_head(path: Path, lines: list[str], options: ReadOptions, separators: st
     # `numpy.savetxt` writes its header as a comment.
     above = rows[titles - 1]
     if titles and above.is_comment and len(above.cells) == len(first.cells) and all(map(spells_numbers, first.cells)):
-        return Head(separator, [above.cells[0].removeprefix(COMMENT), *above.cells[1:]], above.stop, titles - 1, True)
+        return TableHead(
+            separator, [above.cells[0].removeprefix(COMMENT), *above.cells[1:]], above.stop, titles - 1, True
+        )
     is_header = _is_header(first.cells, columns, options) if options.header is None else options.header
     if is_header is None:
         raise InputError(
@@ -83,12 +85,12 @@ def find_head(path: Path, lines: list[str], options: ReadOptions, separators: st
             "Say which with --set reading.header=true or --set reading.header=false."
         )
     if is_header:
-        return Head(separator, first.cells, first.stop, titles, has_comments)
+        return TableHead(separator, first.cells, first.stop, titles, has_comments)
     width = max(row.extent for row in rows[titles:]) if len(first.cells) > 1 else 1
-    return Head(separator, list(map(numbered_name, range(width))), first.start, titles, has_comments)
+    return TableHead(separator, list(map(numbered_name, range(width))), first.start, titles, has_comments)
 
 
-def find_text_head(path: Path, lines: list[str], options: ReadOptions) -> Head | None:
+def find_text_head(path: Path, lines: list[str], options: ReadOptions) -> TableHead | None:
     """None unless a .txt file is a table: as rows of numbers, by its tabs, or by a header of usual names."""
     tabbed = _rows(lines, "\t")
     if not (rows := [row for row in tabbed if not row.is_comment]):
