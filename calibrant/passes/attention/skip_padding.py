@@ -25,6 +25,7 @@ from calibrant.passes.attention.unread_tokens import MaskedKeys, UnreadTokens, m
 from calibrant.store.objects import Store
 
 TOKENWISE = (*UNARY, *BROADCASTING, "LayerNormalization", "MatMul", "ReduceMean", "Slice", "Split")
+QUERIES = 2
 HEADS_FIRST, HEADS_FIRST_TURNED = (0, 2, 1, 3), (0, 2, 3, 1)
 
 
@@ -60,9 +61,8 @@ def _skip_in(graph: ir.Graph, known: Symbolic, editor: Editor, blanked: frozense
         return False
     masks: dict[Mask, bool] = {}
     for block in blocks:
-        query_axis = len(known.dims(block.context.outputs[0]) or ()) - 2
         has_rows = (known.dims(block.mask.tensor) or ())[2] == block.grid[1]
-        masks[block.mask] = masks.get(block.mask, has_rows) and query_axis in unread.axes.get(block.context, ())
+        masks[block.mask] = masks.get(block.mask, has_rows) and QUERIES in unread.axes.get(block.softmax, ())
     for value in (*(mask.tensor for mask in masks), *unread.pooling_weights):
         _hoist(value, nodes[0])
     packer = Packer(editor, masks, unread.pooling_weights, operand(nodes[0]), nodes[0])

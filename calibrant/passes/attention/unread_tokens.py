@@ -22,6 +22,7 @@ class MaskedKeys:
     mask: Mask
     grid: Dims
     """The batch and the count of keys."""
+    softmax: ir.Node
     scores: Slot
     """An input whose last axis is that of the keys, and which only reaches the Softmax."""
     context: ir.Node
@@ -35,7 +36,9 @@ def masked_keys(softmax: ir.Node, known: Symbolic) -> MaskedKeys | None:
     if (attention := attention_at(softmax)) is None:
         return _overwritten_keys(softmax, dims, known)
     masks = [mask for mask in attention.masks if mask.magnitude() > MASKED_BY / 10]
-    return MaskedKeys(masks[0], dims[::3], (attention.scores, 1), attention.context) if len(masks) == 1 else None
+    if len(masks) != 1:
+        return None
+    return MaskedKeys(masks[0], dims[::3], softmax, (attention.scores, 1), attention.context)
 
 
 def _overwritten_keys(softmax: ir.Node, dims: Dims, known: Symbolic) -> MaskedKeys | None:
@@ -44,13 +47,17 @@ def _overwritten_keys(softmax: ir.Node, dims: Dims, known: Symbolic) -> MaskedKe
     context = _reader(weights)
     if context is not None and is_op(context, "Reshape") and (known.dims(context.outputs[0]) or ())[1:] == dims[2:]:
         weights, context = context.outputs[0], _reader(context.outputs[0])
+    # `drop-unread-rows` takes one query's weights here.
+    if context is not None and is_op(context, "Gather") and (row := selected_row(context, known)) is not None:
+        if row.axis == len(known.dims(weights) or ()) - 2 == len(known.dims(context.outputs[0]) or ()) - 2:
+            weights, context = context.outputs[0], _reader(context.outputs[0])
     if where is None or not sole_reader(where.outputs[0]) or context is None or not is_op(context, "MatMul"):
         return None
     if context.inputs[0] is weights and len(known.dims(context.inputs[1]) or ()) == len(known.dims(weights) or ()):
         for index in (1, 2):
             if (fill := scalar_of(where.inputs[index]) or 0) <= ABSORBING:
                 mask = Mask(operand(where), (fill, 0) if index == 1 else (0, fill))
-                return MaskedKeys(mask, dims[::3], (where, 3 - index), context)
+                return MaskedKeys(mask, dims[::3], softmax, (where, 3 - index), context)
     return None
 
 
@@ -95,8 +102,7 @@ class UnreadTokens:
         if node in self.axes:
             return
         if (first := selected_row(node, self._known)) is not None and first.axis and first.position == 0:
-            if (self._known.dims(node.inputs[0]) or ())[0] == self._grid[0]:
-                self._spared[node, 0].add(first.axis)
+            self._spared[node, 0].add(first.axis)
         elif is_op(node, "Mul") and self._is_tokens(node.outputs[0]):
             self._note_pooling(node)
 

@@ -35,7 +35,7 @@ def node_making(model, name):
 
 def windowed():
     """As ModernBERT: one layer sees every token, the others their neighbours."""
-    model = spliced(ernie(3, lowest=LOWEST), WINDOW, "q0", near=NEAR)
+    model = spliced(twelve_long(ernie(3, lowest=LOWEST)), WINDOW, "q0", near=NEAR)
     for layer in (0, 2):
         node_making(model, f"masked{layer}").input[1] = "local"
     return model
@@ -47,8 +47,21 @@ def disentangled():
         size{i} = Shape(scaled{i})   spots{i} = Expand(distances, size{i})
         picked{i} = GatherElements<axis=3>(looked{i}, spots{i})   term{i} = Transpose<perm=[0,1,3,2]>(picked{i})
         both{i} = Sum(scaled{i}, term{i})   hidden{i} = Where(pairs, both{i}, lowest)"""
-    model = ernie(3, lowest=LOWEST, masking=masking, softmax="Softmax(hidden{i})")
+    model = twelve_long(ernie(3, lowest=LOWEST, masking=masking, softmax="Softmax(hidden{i})"))
     return spliced(model, PAIRS, "q0", relative=(8, 12), distances=abs(np.arange(12) - np.arange(12)[:, None]))
+
+
+def with_heads_in_the_batch():
+    """DeBERTa mixes its values so, and in a classifier only the first query's weights are then read."""
+    softmax = """Softmax(masked{i})   size{i} = Shape<start=3>(weights{i})
+        square{i} = Concat<axis=0>(rest, size{i}, size{i})   flat{i} = Reshape(weights{i}, square{i})
+        tall{i} = Concat<axis=0>(rest, size{i}, eight)   values{i} = Reshape(vt{i}, tall{i})
+        product{i} = MatMul(flat{i}, values{i})   whole{i} = Shape(vt{i})"""
+    model = ernie(3, lowest=LOWEST, masking="Where(pairs, scaled{i}, lowest)", softmax=softmax)
+    for layer in range(3):
+        mixed = node_making(model, f"mixed{layer}")
+        mixed.op_type, mixed.input[:] = "Reshape", [f"product{layer}", f"whole{layer}"]
+    return spliced(model, PAIRS, "q0", rest=[-1], eight=[8])
 
 
 def pooled(weights):
@@ -77,10 +90,10 @@ def odd_rows():
     return ernie_rows(3) | {"attention_mask": np.array([[0] * 5 + [1] * 7, [1, 0, 0] * 4, [0] * 12])}
 
 
-@pytest.mark.parametrize("build", [windowed, disentangled, lambda: pooled("attention_mask")])
+@pytest.mark.parametrize("build", [windowed, disentangled, with_heads_in_the_batch, lambda: pooled("attention_mask")])
 def test_only_real_tokens_are_computed(store, build):
     feeds = ernie_rows(4)
-    model = rewritten(store, twelve_long(build()), "skip-padding", feeds, odd_rows())
+    model = rewritten(store, build(), "skip-padding", feeds, odd_rows())
     assert tokens_kept(store, model, feeds) == feeds["attention_mask"].sum() < 48
 
 
