@@ -19,7 +19,7 @@ from calibrant.quant.spec.precision import BLOCKS8, DYNAMIC, FLOAT, STATIC, WEIG
 from calibrant.records import Ref
 from calibrant.runtime.contention import machine_is_busy
 from calibrant.runtime.protocol import Session
-from calibrant.search.ladder import top_precisions
+from calibrant.search.eligibility import top_precisions
 from calibrant.search.profiling import Times, profile_layers
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store

@@ -11,7 +11,7 @@ from calibrant.quant.spec.fit import Fitted
 from calibrant.quant.spec.plan import Plan
 from calibrant.quant.spec.precision import BLOCKS8, DYNAMIC, FLOAT, STATIC, WEIGHTS, Precision, Precisions
 from calibrant.search.costs import Costs
-from calibrant.search.ladder import dense_units, top_precisions
+from calibrant.search.eligibility import dense_units, top_precisions
 from calibrant.search.sensitivity import Sensitivity
 from calibrant.targets.table import Target
 

@@ -8,7 +8,7 @@ from calibrant.quant.emit.weights import variant_for
 from calibrant.quant.spec.fit import Fitted, Rounded
 from calibrant.quant.spec.plan import Plan
 from calibrant.quant.spec.precision import BLOCKS4, BLOCKS8, TABLE4, WEIGHTS, Precisions
-from calibrant.search.ladder import top_precisions
+from calibrant.search.eligibility import top_precisions
 from calibrant.search.sensitivity import Sensitivity
 from calibrant.search.size_limit import SizeLimit, out_of_reach
 from calibrant.search.strategy import Selection

@@ -13,9 +13,9 @@ from calibrant.quant.spec.plan import Plan
 from calibrant.quant.spec.precision import BLOCKS8, STATIC, WEIGHTS, Precision, Precisions
 from calibrant.records import Ref
 from calibrant.search.costs import Costs, counted_costs
+from calibrant.search.eligibility import UNREACHED, fastest_precisions, obstacle, top_precisions
 from calibrant.search.frontier import Predictor
 from calibrant.search.generating import best_bargain
-from calibrant.search.ladder import UNREACHED, fastest_precisions, obstacle, top_precisions
 from calibrant.search.sensitivity import Sensitivity, measure_sensitivity
 from calibrant.search.size_limit import SizeLimit
 from calibrant.search.sizing import fitting_plan

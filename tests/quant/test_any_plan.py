@@ -11,7 +11,7 @@ from calibrant.errors import InputError
 from calibrant.graph.node_runner import open_plainly
 from calibrant.quant.spec.precision import Precision
 from calibrant.runtime.ort import open_session, session_run
-from calibrant.search.ladder import obstacle
+from calibrant.search.eligibility import obstacle
 from calibrant.search.switched_graph import SwitchedGraph
 from calibrant.store.objects import Store
 

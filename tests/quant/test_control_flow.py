@@ -6,7 +6,7 @@ from support.engine import Engine, normal
 from support.graphs import model_of, operators
 
 from calibrant.quant.calibrate.statistics import Statistics, get_ranges
-from calibrant.search.ladder import UNREACHED, obstacle
+from calibrant.search.eligibility import UNREACHED, obstacle
 
 ROWS = 32
 LAYERS = {"dense": ("MatMul", "1, 16", (16, 16)), "conv": ("Conv", "1, 8, 4, 4", (8, 8, 1, 1))}

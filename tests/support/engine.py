@@ -22,7 +22,7 @@ from calibrant.quant.spec.plan import Plan
 from calibrant.quant.spec.precision import Precision
 from calibrant.runtime.ort import optimized_graph
 from calibrant.runtime.protocol import open_model
-from calibrant.search.ladder import top_precisions
+from calibrant.search.eligibility import top_precisions
 from calibrant.store.graphs import get_graph
 from calibrant.targets.table import load_target
 

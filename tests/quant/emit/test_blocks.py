@@ -9,7 +9,7 @@ from calibrant.graph.memory.buffers import MemoryPlan, plan_memory
 from calibrant.quant.emit.weights import restore
 from calibrant.quant.fit.step import fit_layers
 from calibrant.quant.spec.precision import BLOCKS4, BLOCKS8, TABLE4
-from calibrant.search.ladder import obstacle
+from calibrant.search.eligibility import obstacle
 
 LEAST_DB = {BLOCKS8: 36, BLOCKS4: 18}
 both = pytest.mark.parametrize("precision", LEAST_DB)

@@ -1,4 +1,4 @@
-"""The highest precision that each layer can take."""
+"""Which precisions each layer can take, and why not the others."""
 
 from calibrant.graph.partition import partition
 from calibrant.quant.spec.fit import Fitted
