@@ -106,12 +106,13 @@ def _saved(model: object, home: Path) -> Iterator[Path]:
     import onnx_ir as ir
 
     from calibrant.store.graphs import INLINE_BYTES
+    from calibrant.store.map_types import from_proto
 
     if not isinstance(model, onnx.ModelProto):
         raise InputError(f"The model is a {type(model).__name__}. Give a path, an address or an onnx.ModelProto.")
     store = ClaimingStore(home)
     with store.lease(), TemporaryDirectory(dir=store.scratch) as folder:
-        graph, path = ir.from_proto(model), Path(folder, "model.onnx")
+        graph, path = from_proto(model), Path(folder, "model.onnx")
         weights = (value.const_value for part in graph.graphs() for value in part.initializers.values())
         if any(isinstance(weight, ir.ExternalTensor) for weight in weights):
             raise InputError("The ModelProto was loaded without its external weights. Give the model's path instead.")

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from calibrant.config.metrics import find_metric
 from calibrant.config.section import Section
 
-OutputKind = Literal["scores", "sigmoid", "values", "exact", "ignore"]
+OutputKind = Literal["scores", "sigmoid", "values", "waveform", "exact", "ignore"]
 
 
 class MetricOptions(Section):
@@ -47,7 +47,7 @@ class OutputOptions(Section):
     """How the models' outputs are collected and read."""
 
     kinds: dict[str, OutputKind] = Field(default_factory=dict)
-    """By output name: `scores` or `sigmoid` (KL divergence), `values` (SQNR), `exact` (agreement) or `ignore`."""
+    """By output name: `scores` or `sigmoid` (KL divergence), `values` or `waveform` (SQNR), `exact` or `ignore`."""
     min_score: float = Field(default=0.25, gt=0, le=0.8)
     """The score from which a detector's box counts as found."""
     boxes: Literal["xyxy", "yxyx", "cxcywh"] | None = None

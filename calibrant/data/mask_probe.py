@@ -26,7 +26,7 @@ SHORTEST_PROBE = 6
 
 class MaskProbe:
     def __init__(self, store: Store, source: Ref, stored: StoredRows, samples: Sequence[Feeds]) -> None:
-        self._open = partial(open_stored, store, store.path(source), _open_file)
+        self._open = partial(open_stored, store, store.path(source), _open_file, seed=0)
         self._stored, self._samples = stored, samples
 
     def choose(self, readings: Sequence[Masking], fixed_length: int | None) -> Masking | None:

@@ -9,6 +9,7 @@ from calibrant.arrays import Array
 from calibrant.data.batch import Batch
 from calibrant.evaluate import row_sums as d
 from calibrant.evaluate.outputs import CLASS_SCORES, Kind, OutputLayout, place_of
+from calibrant.evaluate.waveforms import waveform_sums
 from calibrant.records import Record
 
 # Noise over signal stays within 300 dB of 1, so that it can be added, ranked and logged.
@@ -80,7 +81,7 @@ class ErrorAccumulator:
             self._places = [known or place_of(part_numbers == part) for part, known in enumerate(self._places)]
         # Overflow and NaN are looked for in the results.
         with np.errstate(all="ignore"):
-            if expected.shape == actual.shape and expected.dtype.kind == actual.dtype.kind:
+            if self._are_alike(expected.shape, actual.shape) and expected.dtype.kind == actual.dtype.kind:
                 self._sums += self._compare(batch, expected, actual, part_numbers)
             elif self._may_differ_in_shape(expected, actual):
                 self._sums += [self._compare_overlap(expected, actual, part_numbers)] * len(rows)
@@ -120,6 +121,8 @@ class ErrorAccumulator:
     def _sum(self, expected: Array, actual: Array, numbers: Array | None) -> d.Sums:
         if self.layout.kind == "values":
             return d.value_sums(expected, actual, numbers, self._parts)
+        if self.layout.kind == "waveform":
+            return waveform_sums(expected, actual)
         if self.layout.kind == "exact":
             return d.exact_sums(expected, actual)
         if self.layout.kind == "sigmoid":
@@ -128,6 +131,13 @@ class ErrorAccumulator:
         if self.layout.may_be_sigmoid:
             sums[:, d.SIGMOID_DIVERGENCE] = d.sigmoid_sums(expected, actual)[:, d.DIVERGENCE]
         return sums
+
+    def _are_alike(self, expected: tuple[int, ...], actual: tuple[int, ...]) -> bool:
+        """Waveforms may differ in length."""
+        if self.layout.kind == "waveform" and len(expected) == len(actual) > 0:
+            time = np.argmax(expected)
+            return np.array_equal(np.delete(expected, time), np.delete(actual, time))
+        return expected == actual
 
     def _may_differ_in_shape(self, expected: Array, actual: Array) -> bool:
         alike = expected.ndim == actual.ndim and expected.dtype.kind == actual.dtype.kind

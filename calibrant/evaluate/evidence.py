@@ -1,5 +1,7 @@
 """What the graph and the FP32 model's answers show of an output, and the layout that follows from it."""
 
+import itertools
+
 import numpy as np
 
 from calibrant.arrays import Array
@@ -10,6 +12,8 @@ from calibrant.errors import InputError
 from calibrant.evaluate.outputs import CLASS_SCORES, Kind, OutputLayout
 
 Shape = tuple[int, ...]
+# A synthesizer makes hundreds of samples of each phoneme or frame. A filter keeps the length, and the phase too.
+LEAST_UPSAMPLING = 16
 
 
 class Evidence:
@@ -88,7 +92,7 @@ class Evidence:
             row_axis=self.row_axis,
             token_axis=self._token_axis(),
             class_axis=self._class_axis() if kind in CLASS_SCORES else -1,
-            data_dependent=any(len(shapes) > 1 for shapes in self.shapes.values()),
+            data_dependent=kind != "waveform" and any(len(shapes) > 1 for shapes in self.shapes.values()),
             parts=self.parts if kind == "values" else (),
             may_be_sigmoid=kind == "logits" and not is_softmax,
         )
@@ -104,6 +108,8 @@ class Evidence:
         is_bounded = self.low >= 0 and self.high <= 1
         if setting == "sigmoid" and (is_bounded or not self.is_float):
             raise InputError(f"Output {self.name!r} is set to `sigmoid`, but it is not logits. Set it to `values`.")
+        if setting == "waveform" and not self.is_float:
+            raise InputError(f"Output {self.name!r} is set to `waveform`, but it is not floats. Set it to `exact`.")
         if setting:
             return scores if setting == "scores" else setting, "set in the job"
         if not self.is_float:
@@ -111,7 +117,7 @@ class Evidence:
         if tagged and not is_bounded and self.maker != "LogSoftmax":
             return "sigmoid", tagged
         if not (labelled or self.looks_like_scores):
-            return "values", "a float"
+            return ("waveform", "a signal far longer than the inputs") if self._is_sound() else ("values", "a float")
         # A softmax over one column, or over sigmoids or cosines, is nearly flat whatever the model does.
         if not has_classes:
             return "values", "one column"
@@ -119,6 +125,16 @@ class Evidence:
         if scores == "logits" and floor <= self.low and self.high <= 1:
             return "values", "bounded scores that do not sum to 1"
         return scores, self._sign_of_scores() or "scored by the metric"
+
+    def _is_sound(self) -> bool:
+        """One channel that swings about 0, whose length varies and is many times that of any input's axis."""
+        if [size for axis, size in enumerate(self.shape) if axis != self.row_axis and size != 1] != [None]:
+            return False
+        return self.low < 0 < self.high and all(
+            max(shape, default=0) >= LEAST_UPSAMPLING * max(itertools.chain([1], *fed))
+            for fed, shapes in self.shapes.items()
+            for shape in shapes
+        )
 
     def _has_classes(self) -> bool:
         if not self.shape or self._class_axis() % len(self.shape) == self.row_axis:

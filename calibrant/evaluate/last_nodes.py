@@ -19,6 +19,16 @@ def maker_of(value: ir.Value) -> str:
     return node.op_type if node else ""
 
 
+def unzipped(output: ir.Value) -> ir.Value:
+    """The scores that a ZipMap gives their classes' names, or else the output itself."""
+    value = output
+    while (node := value.producer()) and node.op_type in ("Identity", "ZipMap") and node.inputs[0]:
+        value = node.inputs[0]
+        if node.op_type == "ZipMap":
+            return value
+    return output
+
+
 class Tail:
     """The Concats at the end of an output, nested ones included, with the moves between and after them.
 

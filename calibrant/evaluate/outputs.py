@@ -9,7 +9,7 @@ from calibrant.data.batch import Batch
 from calibrant.detection.head import Head
 from calibrant.records import Record
 
-Kind = Literal["logits", "probabilities", "sigmoid", "values", "exact", "detections", "ignore"]
+Kind = Literal["logits", "probabilities", "sigmoid", "values", "waveform", "exact", "detections", "ignore"]
 CLASS_SCORES = ("logits", "probabilities", "sigmoid")
 
 

@@ -9,10 +9,11 @@ from typing import BinaryIO, Literal
 
 import numpy as np
 
-from calibrant.arrays import Array
+from calibrant.arrays import Array, Feeds
 from calibrant.config.gate import MetricOptions, OutputOptions
 from calibrant.data.batch import Batch
 from calibrant.data.dataset import Dataset
+from calibrant.data.feed_source import FeedSource
 from calibrant.data.generation.loop import STEP_LOGITS, TOKENS
 from calibrant.detection.head import Head
 from calibrant.errors import InputError
@@ -22,6 +23,7 @@ from calibrant.evaluate.metrics.scorer import MetricChoice
 from calibrant.evaluate.metrics.selection import choose_metric
 from calibrant.evaluate.outputs import OutputLayout
 from calibrant.evaluate.source_model import SourceModel
+from calibrant.graph.replay.session import DURATIONS, with_durations
 from calibrant.progress import track
 from calibrant.records import Ref
 from calibrant.runtime.protocol import Session
@@ -62,6 +64,12 @@ class Reference(Document):
         """A model's session as one that answers this reference's batches."""
         return Dataset(store, self.rows).source.drive(session)
 
+    def follow(self, source: FeedSource, feeds: Feeds, expected: list[Array]) -> Feeds:
+        """The feeds with which another model goes along FP32's tokens or durations."""
+        if self.layouts[-1].name == DURATIONS:
+            return with_durations(feeds, expected)
+        return source.follow(feeds, expected)
+
     def batches(self, store: Store, limit: int | None = None) -> Iterator[Expected]:
         """With a limit, batches of about that many rows in all, spread evenly over short and long rows."""
         total = len(self.offsets)
@@ -75,7 +83,7 @@ class Reference(Document):
                 if index in chosen:
                     file.seek(self.offsets[index])
                     arrays = [_map_array(file) for _ in range(2 * len(self.layouts))]
-                    followed = replace(batch, feeds=dataset.source.follow(batch.feeds, arrays[::2]))
+                    followed = replace(batch, feeds=self.follow(dataset.source, batch.feeds, arrays[::2]))
                     yield Expected(followed, arrays[::2], arrays[1::2])
 
 
@@ -151,7 +159,9 @@ def reference_outputs(
     head, telling = find_head(model.clues, model.output_names, answers, outputs) if is_plain else (None, ())
     if head:
         evidence[head.box.output].head = head
-    choice, notes = choose_metric(metric, [seen for seen in evidence if seen.name != STEP_LOGITS], labels, dataset)
+    choice, notes = choose_metric(
+        metric, [seen for seen in evidence if seen.name not in (STEP_LOGITS, DURATIONS)], labels, dataset
+    )
     scored = choice.output if choice and choice.scorer.reads_classes else None
     if limit < len(dataset):
         notes += (f"Measured on {limit} of {len(dataset)} rows: raise gate.outputs.disk_limit_mb to use more.",)
@@ -191,5 +201,5 @@ def _check_names(model: SourceModel, options: OutputOptions, metric: MetricOptio
     for name in (*options.kinds, *filter(None, [metric.output])):
         if name not in (*names, *model.own_names):
             raise InputError(f"The settings name an output {name!r}, but the model's outputs are {', '.join(names)}.")
-    if all(options.kinds.get(name) == "ignore" for name in names):
+    if all(options.kinds.get(name) == "ignore" for name in names if name != DURATIONS):
         raise InputError("Every output is set to `ignore`, so the gate would pass any model. Leave at least one.")

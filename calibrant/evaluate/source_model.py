@@ -9,11 +9,11 @@ from calibrant.data.dataset import Dataset
 from calibrant.data.feed_source import FeedSource
 from calibrant.detection.recognition import Clues
 from calibrant.errors import InputError
-from calibrant.evaluate.last_nodes import Tail, maker_of
+from calibrant.evaluate.last_nodes import Tail, maker_of, unzipped
 from calibrant.graph.constants import tensor_of
 from calibrant.graph.edit import Editor
-from calibrant.graph.functions import inline_calls
 from calibrant.graph.parts import open_parts
+from calibrant.graph.replay.session import Replay
 from calibrant.graph.scopes import is_op, walk
 from calibrant.records import Ref
 from calibrant.runtime.ort import open_graph, session_run
@@ -28,20 +28,20 @@ VOCABULARY_TO_WIDTH = 4
 class SourceModel:
     def __init__(self, store: Store, source: Ref, feed_source: FeedSource) -> None:
         model = get_graph(store, source)
-        inline_calls(model)
+        replay = Replay(model)
         outputs = list(model.graph.outputs)
         self.own_names = [output.name or "" for output in outputs]
         if feed_source.outputs:
             outputs = [ir.Value(name=name) for name in feed_source.outputs]
         self.output_names = [output.name or "" for output in outputs]
-        self.makers = [maker_of(output) for output in outputs]
+        self.makers = [maker_of(unzipped(output)) for output in outputs]
         self.clues = Clues.of(model)
         self.vocabulary = _vocabulary(model)
         self._tails = [tail if len(tail.parts) > 1 else None for tail in map(Tail, outputs)]
         self.parts = [tuple(part.name or "" for part in tail.parts) if tail else () for tail in self._tails]
         self._measured = list(dict.fromkeys(value for tail in self._tails if tail for value in tail.values))
         _output_shapes(model, self._measured)
-        self._session = open_parts(model, lambda part: session_run(open_graph(store, part)))
+        self._session = replay.session(open_parts(model, lambda part: session_run(open_graph(store, part))))
         self._run = feed_source.drive(self._session)
 
     def run(self, batch: Batch) -> list[tuple[Array, Array]]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from calibrant.errors import InputError
+from calibrant.graph.replay.session import replays_alike
 from calibrant.graph.signature import Port, signature_of
 from calibrant.modelio.load import load_model
 from calibrant.records import Ref
@@ -20,6 +21,11 @@ def load_candidate(store: Store, *, source: Ref, path: Path) -> Ref:
         raise _mismatch("inputs", wanted.inputs, found.inputs)
     if [port.name for port in found.outputs] != [port.name for port in wanted.outputs]:
         raise _mismatch("outputs", wanted.outputs, found.outputs)
+    if not replays_alike(*(get_graph(store, ref) for ref in (source, candidate))):
+        raise InputError(
+            "The candidate does not draw random numbers or round durations where the model does, "
+            "so the two cannot be given the same ones. Give the model that it was made from."
+        )
     return candidate
 
 

@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-import onnx_ir as ir
-
 from calibrant.arrays import Feeds
 from calibrant.config.gate import GateOptions
 from calibrant.evaluate.fidelity import Comparison, fidelity_of
 from calibrant.evaluate.metrics.scorer import MetricChoice, MetricResult
 from calibrant.evaluate.reference import Reference
 from calibrant.graph.parts import open_in_runtime
+from calibrant.graph.replay.session import GIVEN_DURATIONS, replays_alike
 from calibrant.graph.signature import fits, signature_of
 from calibrant.progress import track
 from calibrant.records import Record, Ref
 from calibrant.store.graphs import get_graph
+from calibrant.store.map_types import load_graph
 from calibrant.store.objects import Store
 
 
@@ -30,15 +30,17 @@ def compare_models(
 ) -> HeadToHead | None:
     """None when the champion cannot be judged on these rows: its inputs or outputs are other ones."""
     stored = Reference.get(store, reference)
-    signature = signature_of(ir.load(champion.resolve()))
-    source = signature_of(get_graph(store, stored.source))
-    if [port.name for port in signature.outputs] != [port.name for port in source.outputs]:
+    models = load_graph(champion.resolve()), get_graph(store, stored.source)
+    signature, source = map(signature_of, models)
+    if [port.name for port in signature.outputs] != [port.name for port in source.outputs] or not replays_alike(
+        *models
+    ):
         return None
 
     def accepts(feeds: Feeds) -> bool:
         if signature.inputs == source.inputs:
             return True
-        return set(feeds) == {port.name for port in signature.inputs} and all(
+        return set(feeds) - {GIVEN_DURATIONS} == {port.name for port in signature.inputs} and all(
             port.dtype == feeds[port.name].dtype.name and fits(feeds[port.name].shape, port.shape)
             for port in signature.inputs
         )

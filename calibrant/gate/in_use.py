@@ -61,7 +61,7 @@ def try_in_use(store: Store, *, emitted: Ref, reference: Ref, runtime: str, padd
             except Exception:  # Runtimes' errors share no base class.
                 continue
             try:
-                actual = candidate(dataset.source.follow(batch.feeds, expected))
+                actual = candidate(stored.follow(dataset.source, batch.feeds, expected))
             except Exception:
                 shapes = ", ".join(f"{name} {list(feed.shape)}" for name, feed in batch.feeds.items())
                 return Trial(form=form, failure=shapes)

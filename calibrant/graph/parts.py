@@ -17,10 +17,12 @@ from calibrant.errors import InputError
 from calibrant.graph.edit import Editor, drop_if_unread
 from calibrant.graph.names import make_names_unique
 from calibrant.graph.origins import METADATA_PREFIX
+from calibrant.graph.replay.session import Replay, may_need_replay
 from calibrant.graph.scopes import defined_values, is_read, scopes, values_read, walk
 from calibrant.records import Record
 from calibrant.runtime.protocol import Session, open_model
 from calibrant.store.graphs import put_graph
+from calibrant.store.map_types import load_graph
 from calibrant.store.objects import Store
 
 PARTS = f"{METADATA_PREFIX}parts"
@@ -96,14 +98,19 @@ def open_parts(model: ir.Model, open_one: Callable[[ir.Model], Session]) -> Sess
     return run
 
 
-def open_stored(store: Store, path: Path, open_file: Callable[[Path], Session]) -> Session:
-    """Opens a graph of the store, or any model file. Each part of a joined one is opened as a file of its own."""
-    is_stored = path.parent == store.objects
-    if not (
-        is_stored and any(entry.key == PARTS for entry in onnx.load(path, load_external_data=False).metadata_props)
-    ):
+def open_stored(store: Store, path: Path, open_file: Callable[[Path], Session], seed: int | None = None) -> Session:
+    """Opens a graph of the store, or any model file. Each part of a joined one is opened as a file of its own.
+
+    Its runs can be repeated: see `Replay`. With a `seed`, all batches get the same noise.
+    """
+    proto = onnx.load(path, load_external_data=False)
+    has_parts = any(entry.key == PARTS for entry in proto.metadata_props)
+    if not (has_parts or may_need_replay(proto)):
         return open_file(path)
-    return open_parts(ir.load(path), lambda part: open_file(store.path(put_graph(store, part))))
+    replay = Replay(model := load_graph(path.resolve()))
+    if not (has_parts or replay.is_needed):
+        return open_file(path)
+    return replay.session(open_parts(model, lambda part: open_file(store.path(put_graph(store, part)))), seed)
 
 
 def open_in_runtime(store: Store, path: Path, runtime: str, threads: int = 0, *, spin: bool = False) -> Session:

@@ -3,11 +3,10 @@
 import onnx_ir as ir
 
 from calibrant.graph.parts import Part, parts_of
+from calibrant.graph.shapes.dims import dimension_of
 from calibrant.records import Record
 from calibrant.store.documents import Document
 
-# What exporters write for "any length". Two axes that have one of these need not be equal.
-PLACEHOLDERS = ("", "?", "*", "-1", "None", "none", "dynamic", "unknown", "unk")
 DeclaredShape = tuple[int | str | None, ...]
 
 
@@ -53,13 +52,6 @@ def fits(shape: tuple[int, ...], declared: DeclaredShape | None) -> bool:
         len(shape) == len(declared)
         and all(size == axis or not isinstance(axis, int) for size, axis in zip(shape, declared, strict=True))
     )
-
-
-def dimension_of(dimension: int | ir.SymbolicDim) -> int | str | None:
-    """None for a length that is neither fixed nor named."""
-    if isinstance(dimension, int):
-        return dimension if dimension >= 0 else None
-    return None if dimension.value in PLACEHOLDERS else dimension.value
 
 
 def _port(value: ir.Value) -> Port:

@@ -16,6 +16,7 @@ from calibrant.modelio.locate import model_files, sibling
 from calibrant.modelio.wire import read_skeleton
 from calibrant.records import Record
 from calibrant.report.operators import count_operators
+from calibrant.store.map_types import from_proto
 
 
 class ModelFacts(Record):
@@ -42,7 +43,7 @@ class ModelFile:
 
     def facts(self) -> ModelFacts:
         try:
-            signature, weights = signature_of(ir.from_proto(self.proto)), _weight_bytes(self.proto)
+            signature, weights = signature_of(from_proto(self.proto)), _weight_bytes(self.proto)
         except (ValueError, TypeError, ir.serde.SerdeError) as error:
             raise InputError(f"{self.path} is not a valid ONNX model: {error}. Export it again.") from error
         operators = count_operators(self.proto)

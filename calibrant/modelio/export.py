@@ -8,7 +8,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 
 from calibrant.graph.origins import METADATA_PREFIX
 from calibrant.graph.protos import all_graphs
@@ -19,6 +18,7 @@ from calibrant.modelio.stored_folder import StoredFolder, stored_folder
 from calibrant.modelio.wire import Piece, embed_weights, external_entries, point_at, size_of
 from calibrant.records import Ref
 from calibrant.store.graphs import get_graph
+from calibrant.store.map_types import to_proto
 from calibrant.store.objects import Store, sync
 
 # Protobuf cannot read a larger message.
@@ -62,7 +62,7 @@ def _folder_layout(store: Store, ref: Ref, folder: StoredFolder) -> dict[str, li
     files: dict[str, list[Piece]] = {}
     for file, graph in folder.graphs(get_graph(store, ref)).items():
         path = PurePosixPath(file)
-        layout = _layout(store, ir.to_proto(graph), path.name, f"{path.name}_data", apart=file in folder.weights_apart)
+        layout = _layout(store, to_proto(graph), path.name, f"{path.name}_data", apart=file in folder.weights_apart)
         files |= {str(path.with_name(name)): pieces for name, pieces in reversed(layout.items())}
     return files
 

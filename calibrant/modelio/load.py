@@ -26,6 +26,7 @@ from calibrant.modelio.repair import Repair
 from calibrant.modelio.stored_folder import FOLDER, StoredFolder
 from calibrant.records import Ref
 from calibrant.store.graphs import get_graph, put_graph
+from calibrant.store.map_types import from_proto
 from calibrant.store.objects import Store
 
 RENAMED = f"{METADATA_PREFIX}renamed"
@@ -69,7 +70,7 @@ def _load_file(store: Store, path: Path, float_only: bool) -> Ref:
         _drop_weights_from_inputs(proto)
         repair = Repair(proto)
         import_weights(store, proto, path)
-        model = ir.from_proto(proto)
+        model = from_proto(proto)
         ir.external_data.set_base_dir(model.graph, store.objects)
         if not repair.is_sorted:
             model.graph.sort()

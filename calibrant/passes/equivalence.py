@@ -14,7 +14,9 @@ from calibrant.data.feed_source import FeedSource
 from calibrant.errors import CalibrantError
 from calibrant.graph.node_runner import open_plainly
 from calibrant.graph.parts import open_stored
+from calibrant.graph.replay.session import Replay, with_durations
 from calibrant.records import Ref
+from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
 
 ROWS = 2
@@ -55,13 +57,14 @@ def guilty_pass(
 
     fed = feed_source or FeedSource()
     probes = fed.probes(feeds)
+    follow = with_durations if Replay(get_graph(store, source)).has_durations else fed.follow
 
     def outputs(graph: Ref, runs: int = 1) -> list[Any]:
         session = fed.drive(open_stored(store, store.path(graph), lambda path: partial(open_plainly(path).run, None)))
         answers = [[session(each) for each in probes] for _ in range(runs)][-1]
         # Later graphs take the way that the first took.
         if graph == source:
-            probes[:] = map(fed.follow, probes, answers)
+            probes[:] = map(follow, probes, answers)
         results = [output for answer in answers for output in answer]
         if mask is None or active.isdisjoint(ZEROING_PADDING):
             return list(results)
@@ -76,7 +79,7 @@ def guilty_pass(
             return True
         return not agree(expected, actual, most_noise)
 
-    # A model that draws random numbers differs from itself, and no pass is to blame.
+    # A model with one of the runtime's own random operators differs from itself, and no pass is to blame.
     if not differs(steps[-1]) or not agree(expected, outputs(source, runs=2), most_noise):
         return None
     return steps[bisect_left(steps, True, hi=len(steps) - 1, key=differs)][0]

@@ -12,6 +12,7 @@ from calibrant.arrays import Array
 from calibrant.records import Ref
 from calibrant.runtime.machine import thread_limit
 from calibrant.runtime.protocol import Kernel, Session
+from calibrant.store.map_types import load_graph, to_proto
 from calibrant.store.objects import Store
 
 INTEGER_OPS = frozenset(
@@ -50,7 +51,7 @@ def open_graph(store: Store, model: ir.Model, options: ort.SessionOptions | None
     """Opens a graph whose weights may be in the store, without making an artifact of it."""
     options = options or session_options()
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(store.objects))
-    return open_session(ir.to_proto(model).SerializeToString(), options)
+    return open_session(to_proto(model).SerializeToString(), options)
 
 
 def open_model(path: Path, threads: int, *, spin: bool) -> Session:
@@ -90,4 +91,4 @@ def optimized_graph(store: Store, graph: Ref) -> ir.Model:
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights.bin")
         options.add_session_config_entry("session.disable_prepacking", "1")
         open_session(store.path(graph), options)
-        return ir.load(options.optimized_model_filepath)
+        return load_graph(options.optimized_model_filepath)

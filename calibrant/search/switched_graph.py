@@ -9,6 +9,7 @@ from calibrant.arrays import Array
 from calibrant.graph.constants import constant_of
 from calibrant.graph.edit import Editor
 from calibrant.graph.parts import open_parts
+from calibrant.graph.replay.session import Replay
 from calibrant.graph.scopes import values_by_name, walk
 from calibrant.quant.emit.conversions import denormalize, normalize
 from calibrant.quant.emit.layers import set_bias
@@ -31,6 +32,7 @@ class SwitchedGraph:
 
     def __init__(self, store: Store, graph: Ref, plan: Plan, fitted: Fitted) -> None:
         model = get_graph(store, graph)
+        replay = Replay(model)
         self._store, self._fitted, self._users, self._editor = store, fitted, plan.users(), Editor(model)
         self._idle: dict[str, Array] = {}
         self._switches = {index: self._add_input(np.array(False)) for index in fitted.encodings}
@@ -55,7 +57,7 @@ class SwitchedGraph:
                 reader.replace_input_with(0, switched)
         for name in self._users:
             self._lift(values[name])
-        self._run = open_parts(model, self._open)
+        self._run = replay.session(open_parts(model, self._open))
 
     def _open(self, part: ir.Model) -> Session:
         options = session_options(THREADS_EACH)

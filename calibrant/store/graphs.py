@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from calibrant.arrays import Array
 from calibrant.records import Ref
+from calibrant.store.map_types import load_graph, to_proto
 from calibrant.store.objects import Store
 
 # Shape inference and the runtimes need to read small constants in place.
@@ -48,12 +49,12 @@ def put_graph(store: Store, model: ir.Model) -> Ref:
                 value.const_value = stored_tensor(store, ref, tensor.dtype, tensor.shape.numpy(), value.name or "")
                 if isinstance(tensor, ir.ExternalTensor):
                     tensor.release()
-    return store.put_bytes(ir.to_proto(model).SerializeToString(deterministic=True), ".onnx")
+    return store.put_bytes(to_proto(model).SerializeToString(deterministic=True), ".onnx")
 
 
 def get_graph(store: Store, ref: Ref) -> ir.Model:
     """A fresh copy that the caller may edit. Weights are read only when asked for."""
-    return ir.load(store.path(ref))
+    return load_graph(store.path(ref))
 
 
 def _is_in_a_store(tensor: ir.ExternalTensor) -> bool:

@@ -25,7 +25,10 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def fix_noise(editor: Editor, nodes: list[ir.Node], seed: ir.Value) -> None:
-    """`seed` is an INT64 scalar. The model has opset 17 or later."""
+    """`seed` is an INT64 scalar below `TABLE_LENGTH`, as OpenVINO's Mod is inexact for large numbers.
+
+    The model has opset 17 or later.
+    """
     noise = _Noise(editor, seed)
     for number, node in enumerate(nodes):
         write = editor.before(node, "noise")
@@ -56,7 +59,8 @@ def _drawn(write: Cursor, node: ir.Node, noise: "_Noise", stream: ir.Value) -> l
         drawn = write("Mul", noise.draw(write, "uniform", shape, stream), number("high", 1.0) - number("low", 0.0))
         drawn = write("Add", drawn, number("low", 0.0))
     elif node.op_type == "Bernoulli":
-        drawn = write("Less", noise.draw(write, "uniform", shape, stream), write("Cast", like, to=FLOAT))
+        # As ONNX Runtime draws it, which is the opposite of what the operator's description says.
+        drawn = write("Greater", noise.draw(write, "uniform", shape, stream), write("Cast", like, to=FLOAT))
     elif node.op_type == "Multinomial":
         samples = [node.attributes.get_int("sample_size", 1)]
         shape = write("Concat", write("Shape", like, end=1), samples, write("Shape", like, start=1), axis=0)

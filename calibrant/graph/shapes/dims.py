@@ -5,7 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 
+import onnx_ir as ir
+
 MOST_FACTORS = 16
+# What exporters write for "any length". Two axes that have one of these need not be equal.
+PLACEHOLDERS = ("", "?", "*", "-1", "None", "none", "dynamic", "unknown", "unk")
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,13 @@ class Algebra:
     def broadcast_shapes(self, *shapes: Dims) -> Dims:
         rank = max(map(len, shapes))
         return tuple(map(self.broadcast, zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)))
+
+
+def dimension_of(dimension: int | ir.SymbolicDim) -> int | str | None:
+    """None for a length that is neither fixed nor named."""
+    if isinstance(dimension, int):
+        return dimension if dimension >= 0 else None
+    return None if dimension.value in PLACEHOLDERS else dimension.value
 
 
 def constant_target(source: Dims, result: Dims) -> list[int] | None:

@@ -14,9 +14,10 @@ import onnx_ir as ir
 from calibrant.graph.protos import all_graphs
 from calibrant.graph.scopes import bodies, defined_values, is_op, scopes
 from calibrant.graph.shapes.block_wise import in_float
+from calibrant.graph.shapes.dims import dimension_of
 from calibrant.graph.shapes.fused import keeps_shape, stand_ins
-from calibrant.graph.signature import dimension_of
 from calibrant.store.graphs import INLINE_BYTES
+from calibrant.store.map_types import hide_maps
 
 Dimensions = tuple[int | str | None, ...]
 GENERATED = "unk__"
@@ -76,6 +77,7 @@ def inferred_types(model: ir.Model) -> dict[str, onnx.TypeProto]:
     except onnx.shape_inference.InferenceError:
         # Following the contents of shape tensors gives up on some valid graphs.
         probe = onnx.shape_inference.infer_shapes(probe)
+    hide_maps(probe)
     declared = (value for graph in all_graphs(probe) for value in (*graph.input, *graph.value_info, *graph.output))
     return {value.name: value.type for value in declared}
 

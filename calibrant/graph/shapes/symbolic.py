@@ -23,9 +23,8 @@ from calibrant.graph.operators import (
 from calibrant.graph.scopes import input_at, scopes, walk
 from calibrant.graph.shapes.block_wise import is_block_product
 from calibrant.graph.shapes.contents import Contents, evaluate
-from calibrant.graph.shapes.dims import Algebra, Dim, Dims, replaced
+from calibrant.graph.shapes.dims import PLACEHOLDERS, Algebra, Dim, Dims, replaced
 from calibrant.graph.shapes.fused import caches_of, keeps_shape
-from calibrant.graph.signature import PLACEHOLDERS
 
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 

@@ -13,6 +13,7 @@ from calibrant.arrays import Array, Feeds
 from calibrant.data.feed_source import FeedSource
 from calibrant.graph.edit import Editor
 from calibrant.graph.parts import open_parts
+from calibrant.graph.replay.session import Replay
 from calibrant.graph.scopes import bodies, values_by_name, walk
 from calibrant.quant.calibrate.scans import scans_to_loops
 from calibrant.records import Ref
@@ -44,6 +45,7 @@ class Probe:
         threads: int = 0,
     ) -> None:
         model = get_graph(store, graph)
+        replay = Replay(model)
         self._editor = Editor(model)
         scans_to_loops(self._editor)
         self._owners = {body: node for node in walk(model.graph) for body in bodies(node)}
@@ -70,7 +72,7 @@ class Probe:
 
             return run
 
-        self._session = open_parts(model, open_one)
+        self._session = replay.session(open_parts(model, open_one))
 
     def run(self, feeds: Feeds) -> Probed:
         lists: Seen = {port: [] for each in (self._values, self._shapes) for port in each.values()}

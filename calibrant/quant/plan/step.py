@@ -12,6 +12,7 @@ from calibrant.graph.origins import matches, origins_of
 from calibrant.graph.scopes import is_op, producer_of, values_by_name, walk
 from calibrant.graph.shapes.fused import FUSED_ATTENTION
 from calibrant.quant.plan.layers import find_layers, name_of, weight_shape
+from calibrant.quant.plan.reach import check_reach
 from calibrant.quant.plan.variables import assign_variables
 from calibrant.quant.spec.plan import Layer, MultiplyCount, Plan
 from calibrant.records import Ref
@@ -21,15 +22,14 @@ from calibrant.store.objects import Store
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
 
-def plan_layers(store: Store, *, graph: Ref, options: LayerOptions) -> Ref:
+def plan_layers(store: Store, *, graph: Ref, options: LayerOptions, least_share: float = 0) -> Ref:
+    """`least_share` of the weights must be within reach, excluded or not."""
     model = get_graph(store, graph)
     values = values_by_name(model)
     layers = _exclude(find_layers(model.graph), options.exclude, model.graph, values)
+    check_reach(model.graph, layers, least_share)
     if all(layer.excluded for layer in layers):
-        cause = (
-            "every layer is excluded" if layers else "it has no Conv, MatMul, Gemm, LSTM or table with float weights"
-        )
-        raise InputError(f"The model has nothing to quantize: {cause}.")
+        raise InputError("The model has nothing to quantize: every layer is excluded.")
     allowed = [node for node in walk(model.graph) if not matches(origins_of(node), options.exclude)]
     layers, variables, chain_ops = assign_variables(allowed, values, _settle_shared_weights(layers))
     planned = {layer.weight for layer in layers}
