@@ -24,6 +24,8 @@ GLANCE_BUDGET = 1e11
 FEWEST_ROWS = 16
 CLEAR = 3
 RACE_SECONDS = 0.6
+# A few boxes are a rough measure, so the gate's limit on them is wide. Quantizing may use this share of it.
+DETECTION_SHARE = 1 / 3
 
 
 class Trials:
@@ -44,6 +46,8 @@ class Trials:
         if metric := self._stored.metric:
             allowed = metric.scorer.max_kl(gate.max_metric_loss)
             self._gate = gate.model_copy(update={"max_kl": min(gate.max_kl, allowed)})
+        if any(layout.head for layout in self._stored.layouts):
+            self._gate = self._gate.model_copy(update={"min_detection_agreement": self._aim_for_detections()})
         self._made: dict[tuple[Precision, ...], Trial] = {}
         self.lost_while_busy = False
 
@@ -89,6 +93,14 @@ class Trials:
             trial.model_copy(update={"chosen": precisions == chosen, "predicted_speedup": speedup_of(precisions)})
             for precisions, trial in zip(plans, self._made.values(), strict=True)
         )
+
+    def _aim_for_detections(self) -> float:
+        """What the runtime itself loses, as OpenVINO does in bfloat16, is no plan's fault."""
+        source = open_in_runtime(self._store, self._store.path(self._stored.source), self._target.runtime)
+        deviations = measure_fidelity(self._store, self._reference, source, self._gate).deviations
+        own = 1 - min(each.agreement for each in deviations if each.kind == "detections")
+        allowed = 1 - self._gate.min_detection_agreement
+        return 1 - min(allowed, DETECTION_SHARE * allowed + own / self._margin)
 
     def _open(self, precisions: Precisions, threads: int = 0, *, spin: bool = False) -> Session:
         return open_in_runtime(
