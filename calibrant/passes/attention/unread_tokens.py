@@ -47,10 +47,8 @@ def _overwritten_keys(softmax: ir.Node, dims: Dims, known: Symbolic) -> MaskedKe
     context = _reader(weights)
     if context is not None and is_op(context, "Reshape") and (known.dims(context.outputs[0]) or ())[1:] == dims[2:]:
         weights, context = context.outputs[0], _reader(context.outputs[0])
-    # `drop-unread-rows` takes one query's weights here.
-    if context is not None and is_op(context, "Gather") and (row := selected_row(context, known)) is not None:
-        if row.axis == len(known.dims(weights) or ()) - 2 == len(known.dims(context.outputs[0]) or ()) - 2:
-            weights, context = context.outputs[0], _reader(context.outputs[0])
+    if context is not None and _takes_one_query(context, known):
+        weights, context = context.outputs[0], _reader(context.outputs[0])
     if where is None or not sole_reader(where.outputs[0]) or context is None or not is_op(context, "MatMul"):
         return None
     if context.inputs[0] is weights and len(known.dims(context.inputs[1]) or ()) == len(known.dims(weights) or ()):
@@ -59,6 +57,13 @@ def _overwritten_keys(softmax: ir.Node, dims: Dims, known: Symbolic) -> MaskedKe
                 mask = Mask(operand(where), (fill, 0) if index == 1 else (0, fill))
                 return MaskedKeys(mask, dims[::3], softmax, (where, 3 - index), context)
     return None
+
+
+def _takes_one_query(node: ir.Node, known: Symbolic) -> bool:
+    """As `drop-unread-rows` does, keeping the axis."""
+    row = selected_row(node, known)
+    ranks = {len(known.dims(value) or ()) for value in (node.inputs[0], node.outputs[0])}
+    return row is not None and ranks == {row.axis + 2}
 
 
 def _reader(value: ir.Value) -> ir.Node | None:
