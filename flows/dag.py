@@ -3,9 +3,9 @@
 So that `plan` is quick, this module imports neither the engine nor Prefect, and touches nothing but `steps` and `job`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from calibrant.config.job import Job
 from calibrant.records import Ref
@@ -15,6 +15,10 @@ from calibrant.targets.table import Target
 if TYPE_CHECKING:
     from calibrant.data.split import Splits
     from calibrant.tasks.steps import Steps
+
+Given = ParamSpec("Given")
+Made = TypeVar("Made")
+Stage: TypeAlias = Callable[Concatenate["Steps", Given], Made]
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,19 @@ class Quantized:
     coverage: Ref
 
 
+def stage(title: str) -> Callable[[Stage[Given, Made]], Stage[Given, Made]]:
+    """Prefect shows the function's steps as one bar with this title."""
+
+    def decorate(function: Stage[Given, Made]) -> Stage[Given, Made]:
+        def run(steps: "Steps", /, *arguments: Given.args, **named: Given.kwargs) -> Made:
+            return steps.stage(title, lambda: function(steps, *arguments, **named))
+
+        return run
+
+    return decorate
+
+
+@stage("Inputs")
 def read_inputs(steps: "Steps", job: Job, model: str) -> Inputs:
     source = steps.load_model(model=model)
     if job.candidate:
@@ -76,12 +93,24 @@ def read_inputs(steps: "Steps", job: Job, model: str) -> Inputs:
     return Inputs(model, source, splits)
 
 
-def calibrate(steps: "Steps", job: Job, inputs: Inputs, passes: Sequence[str]) -> Calibrated:
-    source, splits = inputs.source, inputs.splits
+@stage("Passes")
+def run_passes(steps: "Steps", source: Ref, passes: Sequence[str]) -> list[tuple[str, Ref]]:
+    """Each pass with the graph that it leaves."""
     graph, rewritten = source, []
     for name in passes:
         graph = steps.run_pass(name, graph=graph, name=name)
         rewritten.append((name, graph))
+    return rewritten
+
+
+def calibrate(steps: "Steps", job: Job, inputs: Inputs, passes: Sequence[str]) -> Calibrated:
+    return _calibrate(steps, job, inputs, run_passes(steps, inputs.source, passes))
+
+
+@stage("Calibration")
+def _calibrate(steps: "Steps", job: Job, inputs: Inputs, rewritten: list[tuple[str, Ref]]) -> Calibrated:
+    source, splits, passes = inputs.source, inputs.splits, [name for name, _ in rewritten]
+    graph = rewritten[-1][1] if rewritten else source
     plan = steps.plan(graph=graph, options=job.layers)
     size_limits = {
         target.name: steps.size_limit(source=source, graph=graph, plan=plan, target=target, max_size=job.max_size)
@@ -101,6 +130,7 @@ def calibrate(steps: "Steps", job: Job, inputs: Inputs, passes: Sequence[str]) -
     )
 
 
+@stage("Fit")
 def prepare(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) -> Prepared:
     graph, plan, statistics = calibrated.graph, calibrated.plan, calibrated.statistics
     reference = calibrated.choosing_reference
@@ -134,6 +164,7 @@ def prepare(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) ->
     return Prepared(fit, costs, sensitivity)
 
 
+@stage("Search")
 def quantize(steps: "Steps", job: Job, calibrated: Calibrated, prepared: Prepared, target: Target) -> Quantized:
     graph, plan, statistics, fit = calibrated.graph, calibrated.plan, calibrated.statistics, prepared.fit
     choice = steps.search(
@@ -157,6 +188,7 @@ def quantize(steps: "Steps", job: Job, calibrated: Calibrated, prepared: Prepare
     return Quantized(fit, choice, emitted, coverage)
 
 
+@stage("Gate")
 def judge(steps: "Steps", job: Job, calibrated: Calibrated, quantized: Quantized, target: Target) -> Ref:
     emitted, rows = quantized.emitted, calibrated.splits.gate
     depth = steps.depth(graph=calibrated.graph, emitted=emitted, plan=calibrated.plan, fit=quantized.fit, rows=rows)
@@ -205,6 +237,7 @@ def try_in_use(steps: "Steps", job: Job, emitted: Ref, reference: Ref, target: T
     return steps.in_use(emitted=emitted, reference=reference, runtime=target.runtime, padded_outputs=is_read)
 
 
+@stage("Gate")
 def check(steps: "Steps", job: Job, candidate: Candidate, target: Target) -> None:
     """The gate alone, for a model that was quantized elsewhere."""
     reference = steps.reference(model=candidate.model, source=candidate.source, rows=candidate.splits.gate)()

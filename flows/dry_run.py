@@ -1,5 +1,6 @@
 """Walks the DAG without doing anything, to list its steps."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,9 @@ class _StandIn:
 
     called: list[str]
     step: str | None = None
+
+    def stage(self, title: str, work: Callable[[], object]) -> object:
+        return work()
 
     def __getattr__(self, attribute: str) -> "_StandIn":
         return _StandIn(self.called, self.step or attribute.replace("_", "-"))

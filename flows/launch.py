@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from calibrant import progress
 from calibrant.config.job import Job
 from calibrant.imports import quick_imports
 from calibrant.results import Result
@@ -36,6 +37,7 @@ def launch(job: Job, in_memory: Mapping[str, object] | None = None, *, owns_proc
 
         if not is_nested:
             read_ahead(run)
+        progress.announce("waiting for Prefect")
         with reaching_prefect():
             return quantize_flow(job)
 

@@ -1,11 +1,14 @@
 """The main flow: the DAG for each model and target, then publishing."""
 
-from prefect import flow
+from typing import Any
+
+from prefect import State, flow
 
 from calibrant.config.job import Job
-from calibrant.errors import hiding_credentials
+from calibrant.errors import CalibrantError, hiding_credentials
 from calibrant.flows import dag
 from calibrant.flows.cluster import for_each_model
+from calibrant.flows.ending import completed, failed
 from calibrant.results import Result
 from calibrant.targets.pass_lists import pass_lists
 from calibrant.targets.table import load_target
@@ -13,6 +16,7 @@ from calibrant.tasks import publishing, registering
 from calibrant.tasks.job_run import JobRun, open_job_run
 from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.steps import Steps
+from calibrant.tasks.summary import summarize
 from calibrant.tasks.tracked_run import TrackedRuns
 
 
@@ -23,10 +27,10 @@ def run_job(job: Job) -> Result:
             try:
                 for_each_model(run, quantize_model)
                 registering.register_all(run)
+                run.require_passed()
+                publishing.write_outputs(run)
             finally:
-                publishing.summarize(run)
-            run.require_passed()
-            publishing.write_outputs(run)
+                summarize(run)
         except Exception as error:
             raise run.failure(error) from error
         return run.result()
@@ -34,12 +38,23 @@ def run_job(job: Job) -> Result:
 
 def quantize_flow(job: Job) -> Result:
     """The job is no parameter of the flow run: Prefect would store it, with any credentials in its addresses."""
+    ends: list[Result | CalibrantError] = []
 
     @flow(name="calibrant", flow_run_name=lambda: job.name, description=run_job.__doc__, persist_result=False)
-    def run() -> Result:
-        return run_job(job)
+    def run() -> State[Any]:
+        try:
+            ends.append(result := run_job(job))
+        except CalibrantError as error:
+            ends.append(error)
+            return failed(error)
+        return completed(result)
 
-    return run()
+    state = run(return_state=True)
+    if not ends:
+        state.result()
+    if isinstance(ends[0], CalibrantError):
+        raise ends[0]
+    return ends[0]
 
 
 def quantize_model(run: JobRun, model: str) -> None:

@@ -11,25 +11,31 @@ from typing import Any
 
 from prefect import flow
 from prefect.client.schemas.objects import State
-from prefect.exceptions import FailedRun
-from prefect.runtime import deployment
-from prefect.states import Completed, Failed
+from prefect.runtime import deployment, flow_run
+from prefect.states import Completed
 
 from calibrant.config.operations import RetentionOptions
-from calibrant.errors import GateError, InputError, exit_code_of, explain
-from calibrant.flows.serve.timetable import GC_FLOW, JOB_FLOW, load_scheduled_job
-from calibrant.flows.serve.trigger import FAILURES, UNCHANGED
+from calibrant.errors import GateError, InputError
+from calibrant.flows.ending import completed, failed, is_news
+from calibrant.flows.serve.timetable import GC_FLOW, JOB_FLOW, load_scheduled_job, run_name
 from calibrant.imports import quick_imports
 from calibrant.results import Result
 from calibrant.store.served import end_with_serve
 from calibrant.store.steps import step_key
 from calibrant.tasks.job_run import JobRun, open_job_run
+from calibrant.tasks.states import UNCHANGED
 from calibrant.tracking.registry import find_alias
 from calibrant.tracking.retention import sweep_home
 from calibrant.tracking.scheduled_runs import last_settled, mark_settled
 
+FORCE = "to run it anyway, set the parameter `force`, as `calibrant trigger --force` does"
 
-@flow(name=JOB_FLOW, persist_result=False)
+
+def _run_name() -> str:
+    return run_name(deployment.name, flow_run.scheduled_start_time)
+
+
+@flow(name=JOB_FLOW, flow_run_name=_run_name, persist_result=False)
 def job_flow(job_file: str, home: str, force: bool = False) -> State[Any]:
     """Reads the job, its model and its data afresh. If any has changed: quantizes, registers and perhaps promotes."""
 
@@ -40,7 +46,7 @@ def job_flow(job_file: str, home: str, force: bool = False) -> State[Any]:
     return _unattended(work)
 
 
-@flow(name=GC_FLOW, persist_result=False)
+@flow(name=GC_FLOW, flow_run_name=_run_name, persist_result=False)
 def gc_flow(home: str, keep_days: float, keep_runs: int) -> State[Any]:
     """Removes the artifacts that no kept run, registered model or running flow needs."""
     retention = RetentionOptions(keep_days=keep_days, keep_runs=keep_runs)
@@ -50,18 +56,13 @@ def gc_flow(home: str, keep_days: float, keep_runs: int) -> State[Any]:
 def _unattended(work: Callable[[], State[Any]]) -> State[Any]:
     """Gives a state in place of an exception, whose traceback Prefect would log with any credentials in it."""
     end_with_serve()
-    logging.getLogger("prefect.flow_runs").addFilter(_is_news)
+    logging.getLogger("prefect.flow_runs").addFilter(is_news)
     try:
         state = work()
     except Exception as error:
-        state = Failed(name=FAILURES.get(exit_code_of(error), "Failed"), message=explain(error))
+        state = failed(error)
     print(f"{datetime.now():%F %T} {deployment.name}: {state.name}. {state.message}", flush=True)
     return state
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """Prefect's engine raises a failed state again, and logs that as a fault of its own."""
-    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))
 
 
 def _run_if_changed(run: JobRun, *, force: bool) -> State[Any]:
@@ -69,10 +70,11 @@ def _run_if_changed(run: JobRun, *, force: bool) -> State[Any]:
     asked = run.tracker.send(last_settled, experiment=run.job.tracking.experiment, job=job_digest)
     inputs, last = _inputs_digest(run), asked.result()
     if not force and inputs and last and last.inputs == inputs:
+        since = f"Nothing has changed since the MLflow run {last.url or last.run_id} ({FORCE})."
         if last.error:
-            raise GateError(f"Nothing has changed since the MLflow run {last.run_id}. {last.error}")
+            raise GateError(f"{last.error} {since}")
         if _is_delivered(run):
-            return Completed(name=UNCHANGED, message=f"Nothing has changed since the MLflow run {last.run_id}.")
+            return Completed(name=UNCHANGED, message=since)
 
     def settle(result: Result) -> None:
         # A slow moment of the machine must not count against the model for ever.
@@ -92,7 +94,7 @@ def _run_if_changed(run: JobRun, *, force: bool) -> State[Any]:
             settle(error.result)
         raise
     settle(result)
-    return Completed(message=" ".join(each.registration.message for each in result.outcomes if each.registration))
+    return completed(result)
 
 
 def _inputs_digest(run: JobRun) -> str | None:

@@ -1,10 +1,10 @@
 """The steps that one result has come through."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from prefect import State
+from prefect import State, allow_failure
 
 from calibrant.records import Ref
 from calibrant.results import StepUse
@@ -22,7 +22,9 @@ class Lineage:
     done: list[tuple[StepUse, State[Any] | None]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What reading the inputs showed."""
-    read: set[int] = field(default_factory=set)
+    stages: list[State[Any]] = field(default_factory=list)
+    _ancestors: dict[int, set[int]] = field(default_factory=dict)
+    """By a state's identity, those of all the task runs that it follows."""
 
     @property
     def steps(self) -> tuple[StepUse, ...]:
@@ -34,12 +36,13 @@ class Lineage:
 
     def branch(self, label: str) -> Self:
         """A lineage that shares the steps so far, and goes on by itself."""
-        return replace(self, label=label, done=list(self.done), notes=list(self.notes), read=set(self.read))
+        return replace(self, label=label, done=list(self.done), notes=list(self.notes), stages=list(self.stages))
 
     def task_run_name(self, name: str) -> str:
         return f"{name} ({self.label})" if self.label else name
 
-    def add(self, name: str, record: StepRecord, state: State[Any] | None) -> Ref:
+    def add(self, name: str, record: StepRecord, state: State[Any] | None, parents: Sequence[State[Any]] = ()) -> Ref:
+        self._ancestors[id(state)] = set(map(id, parents)) | self._before(parents)
         reused = record.maker != self.run.id
         use = StepUse(
             name=name,
@@ -53,14 +56,17 @@ class Lineage:
         return use.artifact
 
     def upstream(self, arguments: object) -> list[State[Any]]:
-        """The task runs that made the artifacts among the arguments: the DAG's edges."""
+        """The DAG's edges: the task runs that made the artifacts among the arguments, less those that others imply."""
         states = {id(state): state for ref in _refs_in(arguments) if (state := self._maker_of(ref))}
-        self.read.update(states)
-        return list(states.values())
+        implied = self._before(states.values())
+        return [state for identity, state in states.items() if identity not in implied]
 
-    def loose_ends(self) -> list[State[Any]]:
-        """The task runs whose results no later step has read."""
-        return [state for _, state in self.done if state and id(state) not in self.read]
+    def last_stage(self) -> list[Any]:
+        """The edge to what comes next, which also follows a gate that failed."""
+        return [allow_failure(state) for state in self.stages[-1:]]
+
+    def _before(self, states: Iterable[State[Any]]) -> set[int]:
+        return {ancestor for state in states for ancestor in self._ancestors[id(state)]}
 
     def _maker_of(self, ref: str) -> State[Any] | None:
         # By identity, since a pass with nothing to do returns a reference equal to the one it was given.

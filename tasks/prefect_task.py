@@ -5,15 +5,18 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, cast
 
-from prefect import State, Task
+from prefect import State, Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
-from prefect.context import FlowRunContext
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.states import Completed, Failed
 from threadpoolctl import threadpool_limits
 
 from calibrant import progress
-from calibrant.errors import CalibrantError, hiding_credentials
+from calibrant.errors import CalibrantError, hiding_credentials, printable, redact
+from calibrant.gate.verdict import Verdict
 from calibrant.records import Ref
 from calibrant.runtime.heap import returning_memory
 from calibrant.runtime.machine import thread_limit
@@ -21,6 +24,8 @@ from calibrant.store.claims import ClaimingStore
 from calibrant.store.objects import Store
 from calibrant.store.steps import StepRecord, perform, step_key
 from calibrant.tasks.lineage import Lineage
+from calibrant.tasks.states import GATE_FAILED, REUSED
+from calibrant.tasks.step_results import describe
 
 Arguments = ParamSpec("Arguments")
 
@@ -53,18 +58,21 @@ class Step(Generic[Arguments]):
             return partial(lineage.add, name, work(), None)
 
         def finish(state: State[str]) -> Ref:
-            return lineage.add(name, StepRecord.model_validate_json(state.result()), state)
+            # A failed state has no result, but the verdict is in the store.
+            record = work() if state.name == GATE_FAILED else StepRecord.model_validate_json(state.result())
+            return lineage.add(name, record, state, edges)
 
         # The arguments travel inside `work`, where Prefect does not search them for edges and find false ones.
         task: Any = as_task(_call, name, lineage, self.function.__doc__ or name)
         edges = lineage.upstream(arguments)
+        told = partial(_told, work, lineage.task_run_name(name), lineage.run.store.home, lineage.run.id)
         if self.local or not lineage.run.job.execution.dask:
             with _this_machine if self.local else nullcontext():
-                return partial(finish, task(work, wait_for=edges, return_state=True))
-        future = task.submit(work, wait_for=edges)
+                return partial(finish, task(told, wait_for=edges, return_state=True))
+        future = task.submit(told, wait_for=edges)
 
         def wait() -> Ref:
-            future.result()
+            future.result(raise_on_failure=False)
             return finish(future.state)
 
         return wait
@@ -108,7 +116,26 @@ def as_task(
     )
 
 
-def _call(work: Callable[[], StepRecord]) -> str:
-    """As JSON, since Prefect draws an edge for any object that two results share."""
+def _call(told: Callable[[], State[str]]) -> State[str]:
     with hiding_credentials():
-        return work().model_dump_json()
+        return told()
+
+
+def _told(work: Callable[[], StepRecord], title: str, home: Path, maker: str) -> State[str]:
+    """Does the work, and tells Prefect how it is going and what came of it."""
+    log, pace, own = get_run_logger(), progress.Pace(title), TaskRunContext.get()
+
+    def listen(title: str, done: int, total: int) -> None:
+        if TaskRunContext.get() is own:
+            pace(title, done, total)
+
+    with progress.listening(listen), progress.telling(pace, lambda line: log.info(printable(redact(line)))):
+        record = work()
+    store = Store(home)
+    if record.name == "verdict" and not (verdict := Verdict.get(store, record.artifact)).passed:
+        log.warning(printable(verdict.refusal))
+        return Failed(name=GATE_FAILED, message=printable(verdict.refusal))
+    is_reused = record.maker != maker
+    message = f"{describe(store, record)}, {'reused' if is_reused else f'in {progress.duration(record.seconds)}'}"
+    # As JSON, since Prefect draws an edge for any object that two results share.
+    return Completed(name=REUSED if is_reused else "Completed", message=message, data=record.model_dump_json())

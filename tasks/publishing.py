@@ -1,10 +1,7 @@
-"""What a run hands over: its outcomes, the model files, and a summary for Prefect's UI."""
+"""What a run hands over: its outcomes and the model files."""
 
-import re
 from contextlib import ExitStack
 from pathlib import Path
-
-from prefect.artifacts import create_markdown_artifact
 
 from calibrant.buckets.results import upload_model
 from calibrant.errors import redact
@@ -32,7 +29,7 @@ def judged_outcome(lineage: Lineage, model: str, target: str) -> Outcome:
     is_ours = made.fit and load_target(target).spelling == "operators"
     return Outcome(
         status="passed" if verdict.passed else "failed",
-        error=None if verdict.passed else f"The gate failed: {'; '.join(verdict.failures)}.",
+        error=None if verdict.passed else verdict.refusal,
         model=redact(model),
         target=target,
         oldest_runtime=oldest_runtime(get_graph(store, made.emit)) if is_ours and made.emit else None,
@@ -81,26 +78,3 @@ def _write_together(store: Store, outcomes: dict[Path | str, Outcome]) -> None:
             else:
                 staged.replace(place)
                 sync(place.parent)
-
-
-def summarize(run: JobRun) -> None:
-    if run.outcomes:
-        key = re.sub(r"[^a-z0-9]+", "-", f"summary {run.job.name}".lower()).strip("-")
-        create_markdown_artifact("\n\n".join(map(_markdown, run.result().outcomes)), key)
-
-
-def _markdown(outcome: Outcome) -> str:
-    lines = [f"## {outcome.status.capitalize()}: {_text(outcome.model)} for {outcome.target}", ""]
-    if outcome.run_url:
-        lines += [f"[Open the MLflow run {outcome.mlflow_run_id}]({outcome.run_url})", ""]
-    if outcome.checks:
-        lines += ["| Check | Result |", "|---|---|"]
-        lines += [f"| {check.mark} | {_text(check.message)} |" for check in outcome.checks]
-    remarks = (*outcome.advice, *outcome.notes) if outcome.checks else (outcome.error or "",)
-    remarks += (outcome.registration.message,) if outcome.registration else ()
-    return "\n".join([*lines, "", *(f"- {_text(remark)}" for remark in remarks)])
-
-
-def _text(text: str) -> str:
-    """Names from users' models must not become links, images or HTML."""
-    return re.sub(r"[!-/:-@\[-`{-~]", lambda match: f"&#{ord(match[0])};", " ".join(text.split()))

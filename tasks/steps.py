@@ -38,6 +38,7 @@ from calibrant.targets.table import Target
 from calibrant.tasks.inputs import InputSteps
 from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.prefect_task import Step
+from calibrant.tasks.stages import Made, run_stage
 
 
 class Steps(InputSteps):
@@ -64,6 +65,9 @@ class Steps(InputSteps):
         self.verdict = Step(lineage, "verdict", judge)
         self.calibrate_serving = Step(lineage, "calibrate-serving", collect_statistics)
         self.drift = Step(lineage, "drift", measure_drift)
+
+    def stage(self, title: str, work: Callable[[], Made]) -> Made:
+        return run_stage(self._lineage, title, work)
 
     def reference(self, name: str = "reference", /, *, model: str, source: Ref, rows: Ref) -> Callable[[], Ref]:
         """Starts the step, and gives a function that waits for it."""

@@ -2,13 +2,15 @@
 
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import Context, copy_context
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import TracebackType
 from typing import Self
 
-from prefect import State
+from prefect import State, get_run_logger
 from prefect.runtime import deployment, flow_run
 
 from calibrant import progress
@@ -31,6 +33,9 @@ class TrackedRuns:
 
     def __enter__(self) -> Self:
         self._opened = {target: self._open(target) for target in self._lineages}
+        for target, opened in self._opened.items():
+            # MLflow takes seconds to start, and no step waits for it. Its thread needs our context to log.
+            opened.add_done_callback(partial(self._log_link, copy_context(), target))
         return self
 
     def branch(self, *targets: str) -> Lineage:
@@ -49,7 +54,7 @@ class TrackedRuns:
             """Logs the settings, metrics, graphs and the model to MLflow."""
             self._close(judged_outcome(lineage, self._model, target))
 
-        state: State[None] = as_task(publish, "publish", lineage)(wait_for=lineage.loose_ends(), return_state=True)
+        state: State[None] = as_task(publish, "publish", lineage)(wait_for=lineage.last_stage(), return_state=True)
         state.result()
         self._run.published.append(state)
         return state
@@ -69,6 +74,12 @@ class TrackedRuns:
                 with suppress(CalibrantError, OSError):
                     self._opened[target].result()
                     self._close(outcome)
+
+    def _log_link(self, context: Context, target: str, opened: Future[Opened]) -> None:
+        if not (opened.cancelled() or opened.exception()):
+            place = opened.result().run_url or opened.result().mlflow_run_id
+            line = f"MLflow run for {', '.join(filter(None, [self._label, target]))}: {place}"
+            context.run(lambda: get_run_logger().info(line))
 
     def _open(self, target: str) -> Future[Opened]:
         job = self._run.job

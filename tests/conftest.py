@@ -1,6 +1,7 @@
 import os
 import shutil
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from support.flow import write_tiny_job
@@ -14,6 +15,7 @@ from calibrant.tracking.stale import close_stale_runs
 # Tests never reach a developer's own servers or home.
 for variable in ("CALIBRANT_HOME", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "PREFECT_API_KEY"):
     os.environ.pop(variable, None)
+os.environ["PREFECT_PROFILES_PATH"] = str(Path(__file__).with_name("no-profiles.toml"))
 
 
 @pytest.fixture

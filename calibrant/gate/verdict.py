@@ -52,6 +52,10 @@ class Verdict(Document):
     def failures(self) -> list[str]:
         return [check.message for check in deciding(self.checks) if check.is_failure]
 
+    @property
+    def refusal(self) -> str:
+        return f"The gate failed: {'; '.join(self.failures)}."
+
 
 def judge(
     store: Store,

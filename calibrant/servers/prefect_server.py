@@ -10,6 +10,7 @@ from pathlib import Path
 from calibrant.errors import DISK_FULL, CalibrantError, explain, redact
 from calibrant.servers.children import LOOPBACK, Child, server_child
 from calibrant.servers.prefect_internals import send_waiting_records
+from calibrant.servers.prefect_settings import users_server
 from calibrant.store.locks import locked
 from calibrant.store.served import prefect_folder, served
 
@@ -43,8 +44,8 @@ def prefect_server(home: Path, port: int = 0, *, full: bool = False) -> Iterator
 @contextmanager
 def prefect_session(home: Path) -> Iterator[None]:
     """Points Prefect at a server. Enter it before importing Prefect, so that a private server starts meanwhile."""
-    if os.environ.get("PREFECT_API_URL"):
-        with environment_with(plain_links()):
+    if url := users_server():
+        with environment_with(plain_links(url)):
             yield
         return
     with ExitStack() as stack:
@@ -60,9 +61,8 @@ def prefect_session(home: Path) -> Iterator[None]:
             raise
 
 
-def plain_links() -> dict[str, str]:
+def plain_links(url: str) -> dict[str, str]:
     """Prefect logs a link to each run, and would make it from the server's address, password and all."""
-    url = os.environ.get("PREFECT_API_URL", "")
     if redact(url) == url or os.environ.get("PREFECT_UI_URL"):
         return {}
     return {"PREFECT_UI_URL": redact(url).rstrip("/").removesuffix("/api")}
@@ -104,7 +104,8 @@ def reaching_prefect() -> Iterator[None]:
         reason = error.response.reason_phrase if isinstance(error, httpx.HTTPStatusError) else explain(error)
         raise CalibrantError(
             f"The Prefect server at {error.request.url.host}:{error.request.url.port or error.request.url.scheme} "
-            f"failed: {reason}. Check that it is up, and its address and secret. Finished steps are kept."
+            f"failed: {reason}. Check that it is up, and its address and secret (`prefect config view`). "
+            "Finished steps are kept."
         ) from error
 
 

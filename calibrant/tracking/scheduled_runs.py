@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from calibrant.records import Ref
 from calibrant.store.documents import get_table
 from calibrant.store.objects import Store
+from calibrant.tracking.location import run_url
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -15,6 +16,7 @@ JOB_TAG, INPUTS_TAG = "calibrant.schedule", "calibrant.inputs"
 
 class Settled(NamedTuple):
     run_id: str
+    url: str | None
     inputs: str | None
     error: str | None
 
@@ -25,7 +27,8 @@ def last_settled(client: "MlflowClient", store: Store, *, experiment: str, job: 
 
     experiments, condition = [experiment_id(client, store.home, experiment)], f"tags.`{JOB_TAG}` = '{job}'"
     for run in client.search_runs(experiments, condition, max_results=1, order_by=["attributes.start_time DESC"]):
-        return Settled(run.info.run_id, run.data.tags.get(INPUTS_TAG), run.data.tags.get("calibrant.error"))
+        url = run_url(store.home, run.info.experiment_id, run.info.run_id)
+        return Settled(run.info.run_id, url, run.data.tags.get(INPUTS_TAG), run.data.tags.get("calibrant.error"))
     return None
 
 

@@ -80,11 +80,13 @@ class Schedules:
 
     async def _attend(self, client: PrefectClient, runner: Runner, ids: list[UUID]) -> None:
         """Until told to stop, or until the runner gives up. Either way its runs have ended by then."""
+        names = dict(zip(ids, (deployment.name for deployment in self.deployments), strict=True))
         running = asyncio.create_task(runner.start(webserver=False))
         try:
             while await self._pause() and not running.done():
                 async with _if_it_answers():
                     await upkeep.drop_backlog(client, ids)
+                    await upkeep.name_upcoming(client, names)
                     if self.store:
                         await upkeep.close_killed_commands(client, self.store)
         finally:

@@ -19,6 +19,7 @@ from calibrant.servers.prefect_server import (
     reaching_prefect,
     secret_file,
 )
+from calibrant.servers.prefect_settings import users_server
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.served import NOTICE_VARIABLE, Served, notice_file, serving
 from calibrant.tracking.location import tracking_uri
@@ -34,12 +35,12 @@ def serve(timetable: Timetable, prefect_port: int | None, mlflow_port: int | Non
     prefect = mlflow = None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), serving(home) as announce, ExitStack() as stack:
-        if not os.environ.get("PREFECT_API_URL"):
+        if not (theirs := users_server() or ""):
             port = usual_port(4200) if prefect_port is None else prefect_port
             prefect = stack.enter_context(prefect_server(home, port, full=True))
         if not os.environ.get("MLFLOW_TRACKING_URI"):
             mlflow = stack.enter_context(mlflow_server(home, usual_port(5000) if mlflow_port is None else mlflow_port))
-        stack.enter_context(environment_with(QUIET | plain_links() | {NOTICE_VARIABLE: str(notice_file(home))}))
+        stack.enter_context(environment_with(QUIET | plain_links(theirs) | {NOTICE_VARIABLE: str(notice_file(home))}))
         if prefect:
             stack.enter_context(connected(home, prefect.url))
 
@@ -51,7 +52,7 @@ def serve(timetable: Timetable, prefect_port: int | None, mlflow_port: int | Non
                 timetable.collection
             )
             announce(Served(prefect.url if prefect else None, mlflow.url if mlflow else None, names))
-            tell(_greeting(home, names, prefect, mlflow))
+            tell(_greeting(home, names, prefect or theirs, mlflow))
 
         children = [child for child in (prefect, mlflow) if child]
         asyncio.run(Schedules(deployments_of(timetable), children, store if prefect else None, tell).run(when_ready))
@@ -59,8 +60,8 @@ def serve(timetable: Timetable, prefect_port: int | None, mlflow_port: int | Non
 
 def deploy(timetable: Timetable, work_pool: str, tell: Tell) -> None:
     """Leaves the jobs to the workers of a pool on the user's Prefect server."""
-    if not os.environ.get("PREFECT_API_URL"):
-        raise InputError("A work pool lives on your own Prefect server. Name it in PREFECT_API_URL.")
+    if not users_server():
+        raise InputError("A work pool lives on your own Prefect server. Name it in PREFECT_API_URL or a profile.")
     from prefect import get_client
     from prefect.exceptions import ObjectNotFound
 
@@ -77,10 +78,10 @@ def deploy(timetable: Timetable, work_pool: str, tell: Tell) -> None:
             tell(f"Deployed {deployment.name} to the work pool {work_pool}.")
 
 
-def _greeting(home: Path, names: list[str], prefect: Child | None, mlflow: Child | None) -> str:
-    login = f"Log in with the user:password in {secret_file(home)}\n" if prefect or mlflow else ""
+def _greeting(home: Path, names: list[str], prefect: Child | str, mlflow: Child | None) -> str:
+    login = f"Log in with the user:password in {secret_file(home)}\n" if isinstance(prefect, Child) or mlflow else ""
     return (
-        f"Prefect: {prefect.url if prefect else redact(os.environ['PREFECT_API_URL'])}\n"
+        f"Prefect: {prefect.url if isinstance(prefect, Child) else redact(prefect)}\n"
         f"MLflow:  {mlflow.url if mlflow else redact(tracking_uri(home))}\n"
         f"{login}Serving {', '.join(names) or 'no jobs'} from {home}. Ctrl-C stops."
     )

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from calibrant.config.job import Job
@@ -28,6 +29,10 @@ class Timetable:
 def deployment_name(job_name: str) -> str:
     """Without the characters that Prefect refuses."""
     return re.sub(r"[/%&<>?#]", "-", job_name)
+
+
+def run_name(deployment: str, due: datetime) -> str:
+    return f"{deployment} {due.astimezone():%F %T}"
 
 
 def load_timetable(files: list[Path], home: Path | None, collection: Collection | None) -> Timetable:

@@ -1,22 +1,21 @@
 """`calibrant trigger`: asks the Prefect server for a run of a served job."""
 
-import os
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
-from calibrant.errors import GateError, InputError
-from calibrant.flows.serve.timetable import GC_FLOW, GC_NAME, JOB_FLOW, deployment_name
+from calibrant.errors import InputError
+from calibrant.flows.serve.timetable import GC_FLOW, GC_NAME, JOB_FLOW, deployment_name, run_name
 from calibrant.servers.prefect_server import connected, reaching_prefect
+from calibrant.servers.prefect_settings import users_server
 from calibrant.store.locks import is_held
 from calibrant.store.served import notice_file, served
+from calibrant.tasks.states import FAILURES, GATE_FAILED, UNCHANGED
 
 POLL_SECONDS = 0.2
-# The names of a scheduled run's last state, which is all that comes back from another process or machine.
-UNCHANGED = "Unchanged"
-FAILURES = {InputError.exit_code: "BadInput", GateError.exit_code: "GateFailed"}
-STATUSES = {"Completed": "passed", UNCHANGED: "unchanged", FAILURES[GateError.exit_code]: "failed"}
+STATUSES = {"Completed": "passed", UNCHANGED: "unchanged", GATE_FAILED: "failed"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Ending:
 
 def trigger_job(job_name: str, home: Path, *, wait: bool, force: bool) -> Ending:
     name = deployment_name(job_name)
-    with nullcontext() if os.environ.get("PREFECT_API_URL") else connected(home, _server_of(name, home)):
+    with nullcontext() if users_server() else connected(home, _server_of(name, home)):
         from prefect import get_client
         from prefect.client.schemas.filters import DeploymentFilter, FlowFilter
 
@@ -41,9 +40,11 @@ def trigger_job(job_name: str, home: Path, *, wait: bool, force: bool) -> Ending
             if not found:
                 raise InputError(f"The Prefect server has no job {name!r}. Give its file to `calibrant serve`.")
             parameters = {"force": True} if force and name != GC_NAME else {}
-            run = client.create_flow_run_from_deployment(found[0].id, parameters=parameters)
+            run = client.create_flow_run_from_deployment(
+                found[0].id, parameters=parameters, name=run_name(name, datetime.now())
+            )
             if not wait:
-                return Ending(str(run.id), "scheduled", f"Started {run.name}, a run of {name}.", 0)
+                return Ending(str(run.id), "scheduled", f"Started the run {run.name}.", 0)
             while not ((state := client.read_flow_run(run.id).state) and state.is_final()):
                 time.sleep(POLL_SECONDS)
     exit_code = next(

@@ -11,7 +11,7 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.states import Crashed
 
-from calibrant.flows.serve.timetable import COMMAND_FLOW, GC_FLOW, JOB_FLOW
+from calibrant.flows.serve.timetable import COMMAND_FLOW, GC_FLOW, JOB_FLOW, run_name
 from calibrant.store.claims import ClaimingStore
 
 STARTED = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
@@ -50,6 +50,16 @@ async def drop_backlog(client: PrefectClient, deployments: list[UUID]) -> None:
         }
         for run in [run for run in await _runs(client, [JOB_FLOW, GC_FLOW], overdue) if run.auto_scheduled][1:]:
             await client.delete_flow_run(run.id)
+
+
+async def name_upcoming(client: PrefectClient, deployments: dict[UUID, str]) -> None:
+    """Prefect's scheduler gives them random names."""
+    upcoming = {"deployment_id": {"any_": list(deployments)}, "state": {"type": {"any_": ["SCHEDULED"]}}}
+    for run in await _runs(client, [JOB_FLOW, GC_FLOW], upcoming):
+        if run.auto_scheduled and run.deployment_id in deployments and run.expected_start_time:
+            name = run_name(deployments[run.deployment_id], run.expected_start_time)
+            if run.name != name:
+                await client.set_flow_run_name(run.id, name)
 
 
 async def _runs(client: PrefectClient, flows: list[str], conditions: dict[str, object]) -> list[FlowRun]:

@@ -72,6 +72,19 @@ def test_json_is_one_object_even_when_users_code_prints(job, prefect):
     assert command.stderr.count("hello") == 1 and "PASSED" in command.stderr
 
 
+def test_a_run_goes_to_the_server_of_a_prefect_profile(job, home, prefect, tmp_path):
+    from prefect import get_client
+
+    settings = "\n".join(f'{name} = "{os.environ[name]}"' for name in ("PREFECT_API_URL", "PREFECT_API_AUTH_STRING"))
+    (tmp_path / "profiles.toml").write_text(f'active = "team"\n[profiles.team]\n{settings}')
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+    command = calibrant("run", job, "--json", env=environment | {"PREFECT_HOME": str(tmp_path)})
+    assert command.code == 0, command.stderr
+    with get_client(sync_client=True) as client:
+        assert client.read_flow_run(mlflow_run(command).data.tags["prefect.flow_run_id"]).state.is_completed()
+    assert not (home / "prefect" / "prefect.db").exists()
+
+
 def test_a_failed_gate_is_exit_3_and_a_failed_run_with_a_report_and_no_model(job, prefect):
     command = calibrant("run", job, "--set", "gate.max_kl=1e-12", "--json")
     assert_failed(command, 3, "The gate failed", job)

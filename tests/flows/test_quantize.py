@@ -1,6 +1,8 @@
 import hashlib
+import html
 import shutil
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import mlflow
@@ -169,13 +171,15 @@ def test_a_model_too_large_for_one_file_is_written_and_logged_with_its_weights(t
 
 def test_prefect_shows_the_true_graph_a_summary_and_a_link(tiny_run, prefect):
     from prefect import get_client
-    from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
+    from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter, LogFilter
 
     job, result = tiny_run
     flow_run = MlflowClient(result.tracking_uri).get_run(result.mlflow_run_id).data.tags["prefect.flow_run_id"]
-    expected = {*step_names(job)["ort-cpu"], "publish", "write-model"}
+    stages = ["Inputs", "Passes", "Calibration", "Fit", "Search", "Gate", "publish", "write-model"]
+    expected = {*step_names(job)["ort-cpu"], *stages}
     with get_client(sync_client=True) as client:
-        assert client.read_flow_run(flow_run).state.is_completed()
+        ending = client.read_flow_run(flow_run).state
+        log = [line.message for line in client.read_logs(LogFilter(flow_run_id={"any_": [flow_run]}))]
         # The server records task runs in batches.
         for _ in range(120):
             runs = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [flow_run]}))
@@ -185,12 +189,23 @@ def test_prefect_shows_the_true_graph_a_summary_and_a_link(tiny_run, prefect):
         (summary,) = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [flow_run]}))
 
     names = {run.id: run.name for run in runs}
-    parents = {run.name: {names[edge.id] for edges in run.task_inputs.values() for edge in edges} for run in runs}
+    parents, within = (
+        {run.name: {names[edge.id] for edge in run.task_inputs.get(kind, [])} for run in runs}
+        for kind in ("wait_for", "__parents__")
+    )
     assert set(parents) == expected
+    assert {name for name in expected if not within[name]} == set(stages)
+    assert all(parents[later] == {earlier} for earlier, later in pairwise(stages))
+    assert within["raise-opset"] == {"Passes"} and within["verdict"] == {"Gate"}
     assert parents["load-model"] == set()
     assert parents["raise-opset"] == {"inline-functions"}
-    assert parents["reference"] == {"load-model", "split"}
-    assert parents["calibrate"] == {"check-passes", "plan", "split"}
+    assert parents["calibrate"] == {"check-passes", "plan"}
     assert parents["accuracy"] == {"emit", "reference"}
-    assert "verdict" in parents["publish"] and parents["write-model"] == {"publish"}
+    assert len(parents["check-passes"]) == 2
+
+    said = {run.name: run.state.message for run in runs}
+    assert said["plan"].startswith("2 layers") and said["inline-functions"].startswith("no change")
+    assert any(result.run_url in line for line in log) and any("2 static layers" in line for line in log)
+    assert ending.is_completed() and ending.message.startswith("Passed") and str(job.out) in ending.message
     assert "Passed" in summary.data and f"({result.run_url})" in summary.data
+    assert str(job.out) in html.unescape(summary.data)
