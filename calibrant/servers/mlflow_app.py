@@ -17,8 +17,10 @@ from calibrant.tracking.location import artifacts_folder, home_database
 PROXIED = "mlflow-artifacts:"
 # The UI has routes of its own, which fetch artifacts for it.
 CLIENT_API = re.compile(r"/api/\d\.0/mlflow/")
+# The panel of the assistant, which is off, would push a run's description below the fold.
 LANDING = """<script>
 localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
+localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] = true;
 if (!location.hash) history.replaceState(null, "", "#/experiments%s");
 </script></head>"""
 

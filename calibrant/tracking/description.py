@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 DESCRIPTION_TAG = "mlflow.note.content"
+ABOUT_STEPS = "The graphs in `steps/` lack their large weights: they are for Netron, and do not run."
 VERDICTS = {
     "running": "No verdict yet",
     "passed": "Passed",

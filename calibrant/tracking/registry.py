@@ -67,8 +67,10 @@ def register_version(
             return int(version.version)
     note_registration(store, run_id, redact(registry_uri(store.home)))
     tags, model_id = {SOURCE_TAG: source, ARTIFACT_TAG: artifact}, model_uri.removeprefix("models:/")
-    figures = " · ".join(map(" ".join, headline(client.get_run(run_id).data.metrics).items()))
-    version = client.create_model_version(name, model_uri, run_id, tags, description=figures, model_id=model_id)
+    # The table of versions cuts a description short, and shows each tag on a line.
+    figures = headline(client.get_run(run_id).data.metrics)
+    text = " · ".join(map(" ".join, figures.items()))
+    version = client.create_model_version(name, model_uri, run_id, figures | tags, description=text, model_id=model_id)
     _show_on_model(client, model_id, version)
     return int(version.version)
 

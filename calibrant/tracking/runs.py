@@ -19,7 +19,7 @@ from calibrant.runtime.machine import cpu_features, cpu_name
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.objects import Store
 from calibrant.store.steps import engine_versions
-from calibrant.tracking.description import DESCRIPTION_TAG, description
+from calibrant.tracking.description import ABOUT_STEPS, DESCRIPTION_TAG, description
 from calibrant.tracking.location import run_url
 from calibrant.tracking.logged_models import ModelFile, log_once
 from calibrant.tracking.stale import close_stale_runs
@@ -76,7 +76,7 @@ def open_run(
     unfinished.add(run_id)
     client.log_batch(run_id, params=[Param(key, value) for key, value in _flattened(settings)])
     client.log_text(run_id, redact(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)), "job.yaml")
-    client.update_run(run_id, name=f"{name[:LONGEST_NAME]} {run_id[:6]}")
+    client.update_run(run_id, name=f"{'check ' if job.candidate else ''}{name[:LONGEST_NAME]} {run_id[:6]}")
     so_far = Outcome(status="running", model=redact(job.model[0]), target=job.target[0], tracking_uri="")
     describe_run(client, store, run_id=run_id, outcome=so_far)
     return Opened(run_id, run_url(store.home, experiment, run_id))
@@ -102,16 +102,21 @@ def close_run(client: "MlflowClient", store: Store, *, run_id: str, outcome: Out
     client.log_batch(run_id, metrics=metrics + [Metric(key, value, now, step) for key, value, step in contents.curves])
     model_uri = model_id and f"models:/{model_id}"
     describe_run(client, store, run_id=run_id, outcome=outcome.model_copy(update={"model_uri": model_uri}))
-    # The list of runs has no other place for the reason.
-    if failed := dict.fromkeys(check.name for check in outcome.checks if check.is_failure):
-        client.update_run(run_id, name=f"{run.info.run_name} failed: {', '.join(failed)}"[:250])
+    if not outcome.passed:
+        # The list of runs has no other place for the reason.
+        reason = ", ".join(dict.fromkeys(check.name for check in outcome.checks if check.is_failure)) or "error"
+        client.update_run(run_id, name=f"{run.info.run_name} failed: {reason}"[:250])
     client.set_terminated(run_id, "FINISHED" if outcome.passed else "FAILED")
     unfinished.discard(run_id)
     return model_uri
 
 
 def describe_run(client: "MlflowClient", store: Store, *, run_id: str, outcome: Outcome) -> None:
-    client.set_tag(run_id, DESCRIPTION_TAG, description(client.get_run(run_id), outcome))
+    text = description(client.get_run(run_id), outcome)
+    client.set_tag(run_id, DESCRIPTION_TAG, text)
+    # The tab of the run's files does not list its model.
+    if outcome.model_uri:
+        client.log_text(run_id, f"{text}\n\n{ABOUT_STEPS}", "model.md")
 
 
 def log_dataset(client: "MlflowClient", run_id: str, name: str, path: Path, use: str, rows: int) -> None:
