@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from calibrant.arrays import Array
 from calibrant.data.dataset import Dataset
 from calibrant.data.feed_source import FeedSource
+from calibrant.detection.recognition import Clues
+from calibrant.detection.same_lists import in_one_order
 from calibrant.errors import CalibrantError
 from calibrant.graph.node_runner import open_plainly
 from calibrant.graph.parts import open_stored
@@ -57,7 +59,8 @@ def guilty_pass(
 
     fed = feed_source or FeedSource()
     probes = fed.probes(feeds)
-    follow = with_durations if Replay(get_graph(store, source)).has_durations else fed.follow
+    clues = Clues.of(model := get_graph(store, source))
+    follow = with_durations if Replay(model).has_durations else fed.follow
 
     def outputs(graph: Ref, runs: int = 1) -> list[Any]:
         session = fed.drive(open_stored(store, store.path(graph), lambda path: partial(open_plainly(path).run, None)))
@@ -74,10 +77,12 @@ def guilty_pass(
 
     def differs(step: tuple[str, Ref]) -> bool:
         try:
-            actual = outputs(step[1])
+            if agree(expected, actual := outputs(step[1]), most_noise):
+                return False
+            lists = in_one_order(clues, feeds, expected, actual) if len(probes) == 1 else None
         except Exception:  # ONNX Runtime's errors share no base class.
             return True
-        return not agree(expected, actual, most_noise)
+        return not (lists and agree(*lists, most_noise))
 
     # A model with one of the runtime's own random operators differs from itself, and no pass is to blame.
     if not differs(steps[-1]) or not agree(expected, outputs(source, runs=2), most_noise):
