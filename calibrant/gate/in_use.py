@@ -26,12 +26,13 @@ from calibrant.store.objects import Store
 
 ROWS, GENERATING_ROWS, ODD_BATCH = 8, 1, 7
 ALONE, GIVEN, PADDING = "one at a time", "as given", "at padded positions"
-BATCH, LENGTH = "in another batch", "at another length"
+BATCH, PROMPTS, LENGTH = "in another batch", "in a padded batch", "at another length"
+SAME_ROWS = ALONE, GIVEN, BATCH
 # How many times its limit an error may be. A few rows are a rough measure, and a cut row is like none of the data.
 SLACK, WIDE_SLACK = 4, 16
 
 
-class Trial(Record):
+class FormResult(Record):
     form: str
     deviations: tuple[Deviation, ...] = ()
     failure: str | None = None
@@ -39,7 +40,7 @@ class Trial(Record):
 
 
 class InUse(Document):
-    trials: tuple[Trial, ...]
+    trials: tuple[FormResult, ...]
     """One for each form that the source runs."""
 
 
@@ -53,7 +54,7 @@ def try_in_use(store: Store, *, emitted: Ref, reference: Ref, runtime: str, padd
     source = dataset.source.drive(open_in_runtime(store, store.path(stored.source), "onnxruntime"))
     candidate = dataset.source.drive(open_in_runtime(store, store.path(emitted), runtime))
 
-    def trial(form: str, batches: Sequence[Batch]) -> Trial | None:
+    def trial(form: str, batches: Sequence[Batch]) -> FormResult | None:
         comparison = None
         for batch in batches:
             try:
@@ -64,11 +65,11 @@ def try_in_use(store: Store, *, emitted: Ref, reference: Ref, runtime: str, padd
                 actual = candidate(stored.follow(dataset.source, batch.feeds, expected))
             except Exception:
                 shapes = ", ".join(f"{name} {list(feed.shape)}" for name, feed in batch.feeds.items())
-                return Trial(form=form, failure=shapes)
+                return FormResult(form=form, failure=shapes)
             layouts = zip(stored.layouts, expected, strict=False)
             comparison = comparison or Comparison([_layout_for(form, batch, *each) for each in layouts])
             comparison.add(Expected(batch, expected, [NO_PARTS] * len(expected)), actual)
-        return Trial(form=form, deviations=comparison.deviations()) if comparison and comparison.judges else None
+        return FormResult(form=form, deviations=comparison.deviations()) if comparison and comparison.judges else None
 
     model = get_graph(store, stored.source)
     ports = signature_of(model).inputs
@@ -91,17 +92,18 @@ def in_use_check(tried: InUse, usual: Sequence[Deviation], options: GateOptions)
         )
         return max(((share, check.message) for check, share in checks), default=(0, ""))
 
-    floor = max(1, worst(usual)[0])
+    # The few rows may be hard ones, but then they are so in every form.
+    same_rows = (worst(each.deviations)[0] for each in tried.trials if each.form in SAME_ROWS and not each.failure)
+    overall = max(1, worst(usual)[0])
+    floor = min(max(overall, min(same_rows, default=0)), SLACK * overall)
     for trial in tried.trials:
         share, message = worst(trial.deviations)
         if trial.failure:
             message = f"the model fails on {trial.failure}, which FP32 runs"
-        if trial.failure or share > floor * (WIDE_SLACK if trial.form in (ALONE, LENGTH) else SLACK):
+        if trial.failure or share > floor * (WIDE_SLACK if trial.form == LENGTH else SLACK):
             if trial.form == PADDING:
                 message += "; say whether they are read, with --set reading.padded_outputs=read or =unread"
             return Check(name="in_use", passed=False, message=f"rows {trial.form}: {message}")
-        if trial.form == ALONE:
-            floor = max(floor, share)
     forms = ", ".join(trial.form for trial in tried.trials)
     return Check(name="in_use", passed=True, message=f"follows FP32 on a few rows {forms}")
 
@@ -115,7 +117,7 @@ def _forms(
     alone, given = dataset.spread_batches(count, 1), dataset.spread_batches(count, size, as_given=True)
     yield ALONE, alone
     if not is_plain:
-        yield BATCH, [_whole(alone[0], feeds) for feeds in dataset.source.probes(alone[0].feeds)[1:]]
+        yield PROMPTS, [_whole(alone[0], feeds) for feeds in dataset.source.probes(alone[0].feeds)[1:]]
         return
     yield GIVEN, given
     yield PADDING, [replace(batch, mask=None) for batch in given if padded_outputs and batch.mask is not None]

@@ -43,6 +43,15 @@ def test_a_fault_that_shows_in_one_form_fails(store, columns, body, message):
     assert message in failed.message
 
 
+def test_an_error_that_only_single_rows_have_is_not_excused_as_hard_rows(store):
+    # 10.5 dB, which is nine times the noise allowed.
+    louder = "gain = Constant <value_float = 1.3> ()  y = Mul (h, gain)"
+    louder_alone = """rows = Shape <end = 1> (h)  alone = Less (rows, two)  gain = Constant <value_float = 1.3> ()
+        by = Where (alone, gain, one)  y = Mul (h, by)"""
+    assert check(store, WHOLE, louder).passed
+    assert check(store, WHOLE, louder_alone).message.startswith("rows one at a time: y: SQNR 10.5 dB")
+
+
 def test_outputs_at_padding_may_be_declared_unread(store):
     assert check(store, PADDED, "y = Mul (h, real)", padded_outputs=False).passed
 
