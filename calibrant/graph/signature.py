@@ -1,6 +1,9 @@
 """A model's inputs and outputs, as data and runtimes see them."""
 
+from operator import not_
+
 import onnx_ir as ir
+from pydantic import Field
 
 from calibrant.graph.parts import Part, parts_of
 from calibrant.graph.shapes.dims import dimension_of
@@ -18,7 +21,7 @@ class Port(Record):
     """A NumPy type's name (`object` for strings), or `sequence` or `optional` where the port is no tensor."""
     shape: DeclaredShape | None
     """A size, a name or None for each axis; only a size is fixed. None when even the rank is unknown."""
-    imputed: bool = False
+    imputed: bool = Field(default=False, exclude_if=not_)
     """Whether the model fills in missing values. Only `data_signature` tells."""
 
 
