@@ -3,7 +3,7 @@
 from datetime import datetime
 from pathlib import Path
 
-from calibrant.inspection.models import ModelFacts, ModelFile
+from calibrant.inspection.models import ModelFacts, ModelOutline
 from calibrant.inspection.references import Artifact
 from calibrant.records import Record, Ref
 from calibrant.store.runs import all_runs
@@ -40,5 +40,5 @@ def describe_artifact(artifact: Artifact) -> ArtifactFacts:
             Ancestor(step=step.name, artifact=step.artifact, parents=tuple(step.parents), created=step.created)
             for step in lineage(store, ref)
         ),
-        graph=ModelFile(artifact.path).facts() if intact and artifact.is_graph else None,
+        graph=ModelOutline(artifact.path).facts() if intact and artifact.is_graph else None,
     )

@@ -7,7 +7,7 @@ from calibrant.errors import InputError
 from calibrant.inspection.artifacts import describe_artifact
 from calibrant.inspection.folders import describe_folder, diff_folders
 from calibrant.inspection.graph_diff import diff_graphs
-from calibrant.inspection.models import ModelFile
+from calibrant.inspection.models import ModelOutline
 from calibrant.inspection.references import Artifact, StoredRun, resolve
 from calibrant.inspection.runs import RunLine, RunList, describe_run, diff_runs
 from calibrant.modelio.export import write_model
@@ -28,7 +28,7 @@ def describe(text: str | None, home: Path) -> tuple[str, Record]:
         return "artifact", describe_artifact(found)
     if found.is_dir():
         return "folder", describe_folder(found)
-    return "model", ModelFile(found).facts()
+    return "model", ModelOutline(found).facts()
 
 
 def compare(first: str, second: str, home: Path) -> tuple[str, Record]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from calibrant.inspection.graph_diff import Changes, GraphDiff, diff_graphs
-from calibrant.inspection.models import ModelFacts, ModelFile
+from calibrant.inspection.models import ModelFacts, ModelOutline
 from calibrant.modelio.folder_files import FolderFiles
 from calibrant.modelio.locate import companion_files
 from calibrant.records import Record
@@ -28,7 +28,7 @@ class FolderDiff(Record):
 
 def describe_folder(path: Path) -> FolderFacts:
     found = FolderFiles.at(path)
-    first, *later = (ModelFile(path / name).facts() for name in found.models)
+    first, *later = (ModelOutline(path / name).facts() for name in found.models)
     return FolderFacts(
         path=path,
         models=(first, *(model.model_copy(update={"data": ()}) for model in later)),

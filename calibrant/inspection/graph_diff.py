@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from calibrant.data.prepare.input_roles import describe
 from calibrant.graph.protos import all_graphs
-from calibrant.inspection.models import ModelFacts, ModelFile
+from calibrant.inspection.models import ModelFacts, ModelOutline
 from calibrant.modelio.external_data import mapped_content, weight_files
 from calibrant.records import Record
 from calibrant.report.operators import count_changes, nodes_of
@@ -46,7 +46,7 @@ class GraphDiff(Record):
 
 
 def diff_graphs(first: Path, second: Path) -> GraphDiff:
-    files = ModelFile(first), ModelFile(second)
+    files = ModelOutline(first), ModelOutline(second)
     before, after = (file.facts() for file in files)
     ports = Changes.between(_ports(before), _ports(after))
     nodes, weights = Changes.between(*map(_nodes, files)), Changes.between(*map(_weights, files))
@@ -66,7 +66,7 @@ def _ports(facts: ModelFacts) -> dict[str, object]:
     return {f"{side} {describe(port)}": index for side, ports in sides.items() for index, port in enumerate(ports)}
 
 
-def _nodes(file: ModelFile) -> dict[str, list[object]]:
+def _nodes(file: ModelOutline) -> dict[str, list[object]]:
     """A list for each name, since a file may use one several times."""
     nodes: dict[str, list[object]] = {}
     files = weight_files(file.proto, file.path)
@@ -87,7 +87,7 @@ def _attribute(attribute: onnx.AttributeProto, files: dict[str, Path]) -> object
     return attribute.ref_attr_name or repr(onnx.helper.get_attribute_value(attribute))
 
 
-def _weights(file: ModelFile) -> dict[str, object]:
+def _weights(file: ModelOutline) -> dict[str, object]:
     files = weight_files(file.proto, file.path)
     return {tensor.name: _content(tensor, files) for graph in all_graphs(file.proto) for tensor in graph.initializer}
 

@@ -34,7 +34,7 @@ class ModelFacts(Record):
     """What `--data` must hold."""
 
 
-class ModelFile:
+class ModelOutline:
     """Large weights stay on the disk."""
 
     def __init__(self, path: Path) -> None:
@@ -83,7 +83,7 @@ def _data_needed(signature: Signature, path: Path) -> Iterator[str]:
     if roles.token_ids and len(needed) == 1:
         tokenizer = prepared_by("tokenizer.json", "reading.tokenizer")
         yield f"Text in .txt, CSV, TSV, JSON Lines or Parquet, tokenized by {tokenizer}."
-    elif len(needed) == 1 and _takes_images(needed[0]):
+    elif len(needed) == 1 and _looks_like_images(needed[0]):
         yield f"A folder of images, prepared as in {prepared_by('preprocessor_config.json', 'reading.image')}."
     yield f"Tensors in .npz, Parquet or Arrow, with {'; '.join(map(describe, needed))}."
     if derived := [name for name in roles.inputs if name in roles.derivable]:
@@ -92,6 +92,7 @@ def _data_needed(signature: Signature, path: Path) -> Iterator[str]:
         yield f"For accuracy, a column `label` with class numbers from 0 to {max(roles.class_count, 2) - 1}."
 
 
-def _takes_images(port: Port) -> bool:
+def _looks_like_images(port: Port) -> bool:
+    """With no data to go by. The readers take any input of rank 3 or 4, once the data is known to be images."""
     shape = port.shape or ()
     return len(shape) == 4 and (bool({shape[1], shape[3]} & {1, 3}) or port.name == "pixel_values")
