@@ -21,6 +21,7 @@ from calibrant.data.formats.table import (
     find_column,
     is_nameless,
     listed,
+    numbered_name,
 )
 from calibrant.errors import InputError
 
@@ -38,6 +39,8 @@ class DelimitedTable(Table):
         if repeated := [name for name, count in Counter(filter(None, head.names)).items() if count > 1]:
             raise InputError(f"{path} has several columns called {listed(repeated)}. Rename all but one.")
         self.columns = tuple(name for name in head.names if not is_nameless(name))
+        # `numpy.savetxt` puts spaces between a row's numbers, whatever the file is called.
+        self.is_in_input_order = self.columns == (numbered_name(0),)
         # GLUE's and many other TSV files know no quoting: a quotation mark there is text, and need not be closed.
         self._bare = head.separator == "\t" and all(
             line.count("\t") == len(head.names) - 1 for line in self._body() if line.strip()

@@ -6,6 +6,7 @@ The table is as wide as most rows. Narrower rows above it are titles. Only its f
 import csv
 import re
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ from calibrant.errors import InputError
 SEPARATORS = "\t;|,"
 COMMENT = "# "
 MAX_NAME_WORDS = 3
+MIN_NUMBERED = 3
 MAX_TITLES = 4
 """Or as many as the table's first rows."""
 
@@ -188,6 +190,8 @@ def _is_header(cells: list[str], columns: list[list[str]], options: ReadOptions)
     if [cell for cell, _ in filled] == [str(at) for at in range(len(filled))]:
         could_be_data = all(cell.lstrip("-").isdecimal() for _, column in filled for cell in column)
         return None if could_be_data and len(filled) == len(cells) < 4 else True
+    if _may_number_columns(cells, columns):
+        return None
     # A class comes again. So does the header, in files that were joined.
     if any(cell in column for cell, column in filled) and not all(cell in column for cell, column in filled):
         return False
@@ -205,6 +209,19 @@ def _is_header(cells: list[str], columns: list[list[str]], options: ReadOptions)
     if " " not in "".join(cells) and any(4 * len(set(column)) <= len(column) for _, column in filled):
         return True  # Or above a few classes, none of which it is.
     return None
+
+
+def _may_number_columns(cells: list[str], columns: list[list[str]]) -> bool:
+    """Years and wavelengths are names too. They rise, as no other row does, and are unlike the values below them."""
+    if len(cells) < MIN_NUMBERED or not (rows := [cells, *zip(*columns, strict=False)])[MIN_NUMBERED:]:
+        return False
+    try:
+        first, *others = ([float(cell.replace(",", ".")) for cell in row] for row in rows)
+    except ValueError:
+        return False
+    rises = [all(left < right for left, right in pairwise(row)) for row in (first, *others)]
+    is_apart = (not min(below) <= cell <= max(below) for cell, *below in zip(first, *others, strict=True))
+    return rises[0] and not any(rises[1:]) and all(is_apart)
 
 
 def _heads_values(cell: str, column: list[str]) -> bool:

@@ -61,6 +61,19 @@ def test_a_first_row_that_could_be_either_is_asked_about(read, content):
     assert [len(read("a.csv", content, header=header)[1]) for header in (True, False)] == [2, 3]
 
 
+def test_numbers_that_may_name_the_columns_are_asked_about(read):
+    spectra = pd.DataFrame(np.random.default_rng(0).random((20, 6)), columns=range(400, 412, 2))
+    with pytest.raises(InputError, match="could be the header"):
+        read("a.csv", spectra.to_csv(index=False))
+    spectra.iloc[0] = np.linspace(0.3, 0.6, 6)
+    assert len(read("a.csv", spectra.to_csv(index=False, header=False))[1]) == 20
+
+
+def test_numpy_may_save_a_csv_with_spaces(store, tmp_path):
+    np.savetxt(path := tmp_path / "a.csv", X)
+    assert sorted(rows_of(open_dataset(store, DENSE, path)).values()) == X.tolist()
+
+
 @pytest.mark.parametrize(
     "title", ["Report\n", "Report,,,\n,,,\n", "By,Ann\nDate,2024\n\n", "# made, by, a, script\n", "Report, May,,\n"]
 )
