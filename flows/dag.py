@@ -111,7 +111,7 @@ def calibrate(steps: "Steps", job: Job, inputs: Inputs, passes: Sequence[str]) -
 def _calibrate(steps: "Steps", job: Job, inputs: Inputs, rewritten: list[tuple[str, Ref]]) -> Calibrated:
     source, splits, passes = inputs.source, inputs.splits, [name for name, _ in rewritten]
     graph = rewritten[-1][1] if rewritten else source
-    plan = steps.plan(graph=graph, options=job.layers)
+    plan = steps.plan(graph=graph, options=job.layers, least_share=job.gate.min_int8_share)
     size_limits = {
         target.name: steps.size_limit(source=source, graph=graph, plan=plan, target=target, max_size=job.max_size)
         for target in pass_lists(job).get(tuple(passes), ())
