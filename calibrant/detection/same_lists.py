@@ -26,8 +26,8 @@ def in_one_order(clues: Clues, feeds: Feeds, *answers: Sequence[Any]) -> tuple[l
     for lines in zip(*(head.lines(outputs, size, images) for outputs in answers), strict=True):
         want, got = (head.detections(each, 0) for each in lines)
         ours, theirs = match(want, got)
-        # A full list may end in any of the boxes that tie with its weakest.
-        floor = want.scores.min() + TIE if head.length == len(want) > 1 else 0
+        # TopK may end its list in any of the boxes that tie with the weakest.
+        floor = want.scores.min(initial=1) + TIE if head.box.output not in clues.suppressed else 0
         alone = np.concatenate([np.delete(want.scores, ours), np.delete(got.scores, theirs)])
         if np.count_nonzero(alone > floor) > MOST_UNMATCHED * len(want):
             return None
