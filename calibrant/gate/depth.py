@@ -43,7 +43,10 @@ class Twin:
 
     def restore(self, values: Array, layer: Layer) -> Array:
         axis = 1 if layer.kind == "conv" else -1
-        restored: Array = np.moveaxis(np.moveaxis(values, axis, -1) * self.factors + self.shifts, -1, axis)
+        values = np.moveaxis(values, axis, -1)
+        # An integer Conv may have idle channels after its own.
+        values = values[..., : layer.shape[0]] if layer.kind == "conv" else values
+        restored: Array = np.moveaxis(values * self.factors + self.shifts, -1, axis)
         return restored.clip(layer.clamp.low, layer.clamp.high) if layer.clamp else restored
 
 

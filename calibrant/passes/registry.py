@@ -44,6 +44,8 @@ REWRITING = dict(
         _built_in("fusion/fuse-hardswish", needs=SHAPED),
         _built_in("layout/mark-agnostic", needs=(Fact.INLINED,), gives=(Fact.AGNOSTIC,)),
         _built_in("layout/sink-transposes", needs=(*SHAPED, Fact.AGNOSTIC)),
+        _built_in("layout/pool-means", needs=SHAPED),
+        _built_in("fusion/fold-focus", needs=SHAPED),
         _built_in("fusion/fold-pads", needs=CANONICAL),
         _built_in("fusion/fold-batchnorm", needs=CANONICAL),
         _built_in("layout/unflatten-gemm", needs=SHAPED),

@@ -51,6 +51,8 @@ class Target(Section):
     precisions: tuple[str, ...] = Field(alias="rungs")
     integer_tables: bool = True
     """Whether a Gather may read INT8 rows. Otherwise it reads the whole table through a DequantizeLinear."""
+    quantizes_early: bool = False
+    """Whether a Q and DQ pair stands before the MaxPool, Resize or Concat that makes its value."""
     skips_passes: tuple[str, ...] = ()
     """Float passes whose result the runtime takes badly."""
     note: str = ""

@@ -6,6 +6,7 @@ symmetric: false
 saturates: true
 integer_chains: false
 skip_factors: true
+quantizes_early: true
 rungs: [static, weights]
 # These replace attention that OpenVINO fuses itself.
 skips_passes: [fuse-rotary, fuse-attention, share-keys]

@@ -1,6 +1,6 @@
 """Writes the 8-bit form of each variable, and wires the chain ops that run on it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -17,8 +17,9 @@ from calibrant.quant.emit.conversions import (
     normalize,
     quantize_tokens,
 )
-from calibrant.quant.plan.chain_rules import RULES
+from calibrant.quant.plan.chain_rules import RULES, slots_read
 from calibrant.quant.plan.folding import UNCHANGED, Change, Sink
+from calibrant.quant.plan.gates import Held
 from calibrant.quant.spec.encoding import Encoding, Scales
 from calibrant.quant.spec.plan import ChainOp, Clamp, Plan
 from calibrant.targets.ort_quirks import unfolded_one
@@ -68,9 +69,9 @@ class EightBit:
     def one(self) -> ir.Value:
         return unfolded_one(self._editor)
 
-    def simulated(self, index: int, reader: ir.Node) -> ir.Value:
+    def simulated(self, index: int, reader: ir.Node, slot: int = 0) -> ir.Value:
         """The reader's input through QuantizeLinear and DequantizeLinear, and still without shifts and factors."""
-        value = operand(reader)
+        value = operand(reader, slot)
         if value.graph is not reader.graph:
             # Runtimes fuse within one scope alone, and ONNX Runtime fails to load what it cannot fuse here.
             write, scales = self._editor.before(reader), self.scales(index)
@@ -108,12 +109,15 @@ class EightBit:
 
     def wire_inputs(self, op: ChainOp[int]) -> None:
         node, rule = self.nodes[op.node], RULES[op.kind]
-        slots, ends = list(range(len(op.inputs))), []
+        slots, ends, held = slots_read(node, rule), [], []
         if rule.reads == "ports":
             port = marked_ports(node)[op.port]
             slots, ends = [] if port.input is None else [port.input], bodies(node)
         for slot, index in zip(slots, op.inputs, strict=False):
             integers = self.integers(index, node.inputs[slot])
+            held.append(Held(integers, self._plan.variables[index], self._encodings[index]))
+            if rule.reads == "gated":
+                continue
             if rule.rescales:
                 integers = self._editor.before(node)("DequantizeLinear", integers, *self.scales(index))
             node.replace_input_with(slot, integers)
@@ -121,17 +125,18 @@ class EightBit:
             place = port.body_output or 0
             body.outputs[place] = self.integers(index, body.outputs[place])
             body.outputs[place].type = ir.TensorType(ir.DataType.UINT8)
-        rule.emit(node, self._editor.before(node), list(map(self.scales, op.inputs)))
+        rule.emit(node, self._editor.before(node), held)
 
-    def wire_skip(self, op: ChainOp[int]) -> None:
-        """With Q and DQ, an Add reads the 8-bit copy that a Conv has anyway, so the float one need not be kept."""
+    def wire_copies(self, op: ChainOp[int], sides: Collection[int]) -> None:
+        """With Q and DQ, the op reads the 8-bit copy that a Conv has anyway, so the float one need not be kept.
+
+        The variables of `sides` get such a copy for its sake.
+        """
         node = self.nodes[op.node]
         write = partial(denormalize, self._editor.before(node))
-        for slot, index in enumerate(op.inputs):
-            if index in self._simulated:
-                node.replace_input_with(
-                    slot, write(self._simulated[index], self._plan.variables[index], self._encodings[index])
-                )
+        for slot, index in zip(slots_read(node, RULES[op.kind]), op.inputs, strict=True):
+            if copy := self.simulated(index, node, slot) if index in sides else self._simulated.get(index):
+                node.replace_input_with(slot, write(copy, self._plan.variables[index], self._encodings[index]))
 
     def normalized(self, index: int, value: ir.Value | None) -> ir.Value:
         assert value is not None

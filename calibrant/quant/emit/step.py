@@ -10,9 +10,11 @@ from calibrant.passes.canonical.remove_dead_code import remove_dead_code
 from calibrant.quant.emit.activations import EightBit
 from calibrant.quant.emit.blocks import HeldBlocks
 from calibrant.quant.emit.emitters import EMITTERS
+from calibrant.quant.emit.hoisting import hoist_quantization
 from calibrant.quant.emit.layers import Site, float_operator
 from calibrant.quant.emit.stacking import stack_siblings
 from calibrant.quant.emit.weights import HeldWeight, variant_for
+from calibrant.quant.emit.widths import widen_channels
 from calibrant.quant.plan.folding import UNCHANGED, Change, find_sink
 from calibrant.quant.plan.layers import bias_of
 from calibrant.quant.plan.region import integer_region
@@ -43,6 +45,10 @@ def quantized_graph(
     model = get_graph(store, graph)
     _Rewriter(store, model, plan, fitted, precisions, target).rewrite()
     remove_dead_code(model, store)
+    if target.style.names_kernels:
+        widen_channels(model)
+    elif target.quantizes_early:
+        hoist_quantization(model)
     return model
 
 
@@ -89,8 +95,11 @@ class _Rewriter:
             self._rewrite_layer(layer)
         for op in self.region.chain_ops:
             self.eight_bit.wire_inputs(op)
-        for op in self.plan.skip_connections:
-            self.eight_bit.wire_skip(op)
+        if not self.target.integer_chains:
+            read = {layer.reads for layer in self.plan.layers if self.precisions[layer.name] == STATIC}
+            for op in self.plan.chain_ops:
+                if op.kind in ("add", "mean"):
+                    self.eight_bit.wire_copies(op, self.region.entries - read)
         self._serve_other_readers()
         stack_siblings(self.editor)
         if self.region.native:

@@ -11,6 +11,7 @@ from calibrant.quant.fit.context import FitContext
 from calibrant.quant.fit.equalization import Equalizer, Member, Reader, Solution
 from calibrant.quant.fit.per_token import dynamic_encoding
 from calibrant.quant.fit.tails import TailProfile, joined, profile_of
+from calibrant.quant.plan.chain_rules import RULES
 from calibrant.quant.plan.scale_groups import ScaleGroup
 from calibrant.quant.spec.encoding import MIDDLE, TOP, Encoding, Encodings
 from calibrant.quant.spec.matrices import per_row, to_matrices
@@ -20,8 +21,11 @@ WIDEST_OUTPUTS, OTHER_OUTPUTS = 16, 32
 # What an extra operator at run time must save of a variable's error.
 WORTH_FACTORS = 0.07
 WORTH_SHIFTS = 0.2
+# The same for the kernel that takes factors out of the input of a gate.
+WORTH_GATE = 1.0
 # A channel that no weight reads may still be read by a float operator.
 LEAST_IMPORTANCE = 0.02
+MEAN_HEADROOM = 1.25
 
 
 def encode_group(context: FitContext, group: ScaleGroup) -> Encodings:
@@ -35,6 +39,13 @@ def encode_group(context: FitContext, group: ScaleGroup) -> Encodings:
     if not profiles:
         return {}
     scales = [seen for shared in group.scales if (seen := [index for index in shared if index in profiles])]
+    # A mean that no Conv reads has no say in the factors.
+    means = {
+        op.outputs[0]: op.inputs[0]
+        for op in context.chain_ops
+        if RULES[op.kind].ends and [*op.outputs] in scales and op.outputs[0] not in context.read_in_8_bits
+    }
+    scales = [shared for shared in scales if shared[0] not in means]
     members = [
         Member(joined([profiles[index] for index in shared]), np.concatenate([group.slots[index] for index in shared]))
         for shared in scales
@@ -59,7 +70,10 @@ def encode_group(context: FitContext, group: ScaleGroup) -> Encodings:
         for index, static in encodings.items()
         if DYNAMIC in context.precisions and plan.variables[index].axis == -1
     }
-    return {STATIC: _within_clamps(context, group, encodings), DYNAMIC: dynamic}
+    if len(group.scales) - len(means) == 1:
+        encodings = _within_clamps(context, group, encodings)
+    encodings |= {mean: _mean_encoding(encodings[pixels], profiles[mean]) for mean, pixels in means.items()}
+    return {STATIC: encodings, DYNAMIC: dynamic}
 
 
 def _readers(context: FitContext, group: ScaleGroup, profiles: dict[int, TailProfile]) -> tuple[list[Reader], Floats]:
@@ -102,14 +116,17 @@ def _best_solution(
     skips = not target.skip_factors and not context.skips.isdisjoint(group.slots)
     # A Conv pads with the zero point, and a clamp relies on it too: both need it to mean 0.
     padded = any(layer.window and layer.window.is_padded for layer in context.readers[first])
-    can_shift = options.channel_shifts and alone and not (padded or skips or first in context.clamps)
+    # A shift on a skip connection keeps its Add out of the Conv's kernel.
+    can_shift = options.channel_shifts and alone and not (padded or first in context.skips or first in context.clamps)
+    gated = any(RULES[op.kind].pays_for_factors and op.inputs[0] in group.slots for op in context.chain_ops)
     candidates = []
     for shifted in (False, True) if can_shift else (False,):
         equalizer = Equalizer(members, readers, importance, symmetric=target.symmetric, shifted=shifted)
         price = 1 + WORTH_SHIFTS * (shifted and not variable.free_shifts)
         candidates.append((equalizer.flat(), price))
         if options.channel_factors and group.size > 1 and not skips:
-            candidates.append((equalizer.equalized(), price + WORTH_FACTORS * (alone and not variable.free_factors)))
+            price += WORTH_FACTORS * (alone and not variable.free_factors) + WORTH_GATE * gated
+            candidates.append((equalizer.equalized(), price))
     return min(candidates, key=lambda candidate: candidate[0].error * candidate[1])[0]
 
 
@@ -139,8 +156,6 @@ def _scale_and_zero_point(low: float, high: float, symmetric: bool) -> tuple[flo
 
 def _within_clamps(context: FitContext, group: ScaleGroup, encodings: dict[int, Encoding]) -> dict[int, Encoding]:
     """Ends a range at its Clip's bound, so that the range does the clipping at no cost."""
-    if len(group.scales) > 1:
-        return encodings
     ceilings = np.full(group.size, np.inf, np.float32)
     for index, encoding in encodings.items():
         if clamp := context.clamps.get(index):
@@ -149,3 +164,10 @@ def _within_clamps(context: FitContext, group: ScaleGroup, encodings: dict[int, 
         index: replace(encoding, factors=np.minimum(encoding.factors, ceilings[group.slots[index]]))
         for index, encoding in encodings.items()
     }
+
+
+def _mean_encoding(pixels: Encoding, profile: TailProfile) -> Encoding:
+    """A global pool keeps its input's factors. With one sample a row its tails are unknown, so its range has room."""
+    low, high = (profile.extremes[2] / pixels.factors).max(1).clip(0) * MEAN_HEADROOM
+    scale, zero_point = _scale_and_zero_point(-low, high, symmetric=False)
+    return replace(pixels, scale=scale, zero_point=zero_point) if scale < pixels.scale else pixels

@@ -9,6 +9,7 @@ from calibrant.graph.scopes import values_by_name, walk
 from calibrant.quant.calibrate.sampling import SampledValues
 from calibrant.quant.calibrate.statistics import Statistics, get_ranges, read_sample
 from calibrant.quant.fit.rounding import Bound
+from calibrant.quant.plan.region import side_inputs
 from calibrant.quant.spec.matrices import is_depthwise
 from calibrant.quant.spec.plan import Clamp, Layer, Plan
 from calibrant.quant.spec.precision import Precision
@@ -41,16 +42,20 @@ class FitContext:
             if layer.reads is not None:
                 self.readers[layer.reads].append(layer)
         self.chain_ops = self.plan.chain_ops if target.integer_chains else ()
+        self.read_in_8_bits = {*self.readers, *(index for op in self.chain_ops for index in op.inputs)}
         self.skips = {index for op in self.plan.skip_connections for index in op.inputs}
         self.clamps: dict[int, Clamp] = {op.outputs[0]: op.clamp for op in self.chain_ops if op.clamp}
         if target.integer_chains:
             self.clamps |= {
                 each.writes: each.clamp for each in self.plan.layers if each.clamp and each.writes is not None
             }
+        written = {layer.writes for layer in self.plan.layers if layer.writes is not None}
+        self._sides = side_inputs(self.plan, set(self.readers), written) if target.quantizes_early else set()
 
     def is_wanted(self, variable: int) -> bool:
         """Whether the variable was observed, and this target may hold it in 8 bits."""
-        return variable in self.statistics.variables and (self.target.integer_chains or bool(self.readers[variable]))
+        is_held = self.target.integer_chains or bool(self.readers[variable]) or variable in self._sides
+        return is_held and variable in self.statistics.variables
 
     def is_reached(self, layer: Layer) -> bool:
         """A layer in a branch that was never taken may read a value that was observed outside it."""

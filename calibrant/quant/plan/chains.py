@@ -6,14 +6,14 @@ from calibrant.quant.spec.plan import ChainOp, Key
 
 
 def integer_chains(ops: list[ChainOp[Key]], conv_inputs: set[Key], conv_outputs: set[Key]) -> list[ChainOp[Key]]:
-    """The chain ops whose inputs are all 8-bit anyway, and whose output some Conv reads in the end."""
+    """The chain ops whose inputs are all 8-bit anyway, and whose output a Conv or a global pool reads in the end."""
     while True:
         made = conv_outputs.union(*(op.outputs for op in ops))
         wanted = conv_inputs.union(*(op.inputs for op in ops))
         kept = [
             op
             for op in ops
-            if not wanted.isdisjoint(op.outputs)
+            if (RULES[op.kind].ends or not wanted.isdisjoint(op.outputs))
             and not made.isdisjoint(op.inputs)
             and all(each in made or each in conv_inputs for each in op.inputs[RULES[op.kind].from_float :])
         ]

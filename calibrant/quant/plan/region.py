@@ -22,12 +22,20 @@ class Region:
     """Native variables that something reads in float."""
 
 
+def side_inputs(plan: Plan, read: set[int], written: set[int]) -> set[int]:
+    """What no layer reads, but would keep a Conv from writing 8 bits: a global pool's input, or a shortcut."""
+    ops = integer_chains(list(plan.chain_ops), read, written)
+    shortcuts = (op for op in ops if op.kind == "add" and written.issuperset(op.inputs) and read.isdisjoint(op.inputs))
+    return {op.inputs[-1] for op in (*shortcuts, *(op for op in ops if RULES[op.kind].ends))}
+
+
 def integer_region(plan: Plan, precisions: Precisions, encoded: Collection[int], *, chains: bool) -> Region:
     static = [layer for layer in plan.layers if precisions[layer.name] == STATIC]
     read = {layer.reads for layer in static if layer.reads is not None}
-    if not chains:
-        return Region([], read, set(), read, set())
     written = {layer.writes for layer in static if layer.writes is not None}
+    if not chains:
+        held = read | {index for index in side_inputs(plan, read, written) if index in encoded}
+        return Region([], held, set(), held, set())
     usable = [op for op in plan.chain_ops if all(index in encoded for index in op.values)]
     chain_ops = integer_chains(usable, read, written)
     native = written.union(*(op.outputs for op in chain_ops))

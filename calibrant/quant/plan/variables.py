@@ -10,8 +10,11 @@ from calibrant.graph.scopes import is_op, sole_reader
 from calibrant.quant.plan.chain_rules import RULES, match
 from calibrant.quant.plan.chains import integer_chains
 from calibrant.quant.plan.folding import find_sink
+from calibrant.quant.plan.gates import SIGMOID_REACH, is_silu
 from calibrant.quant.spec.matrices import input_channels
 from calibrant.quant.spec.plan import ChainOp, Clamp, Layer, Variable
+
+ACTIVATIONS = ("leak", "silu", "hardswish")
 
 
 def assign_variables(
@@ -21,8 +24,12 @@ def assign_variables(
     kernels = [layer for layer in layers if not (layer.excluded or layer.limit)]
     convs = [layer for layer in kernels if layer.kind == "conv"]
     matched = [op for node in nodes for op in match(node)]
-    chain_ops = integer_chains(matched, {layer.input for layer in convs}, {layer.output for layer in convs})
     ranks = {name: len(layer.shape) for layer in convs for name in (layer.input, layer.output)}
+    ends = {layer.input for layer in convs}, {layer.output for layer in convs}
+    channels = _count_channels(convs, integer_chains(matched, *ends), values, ranks)
+    # An activation must not carry the loss of factors from a chain that mixes channels into the next.
+    matched = [op for op in matched if op.kind not in ACTIVATIONS or channels.get(op.inputs[0], 1) > 1]
+    chain_ops = integer_chains(matched, *ends)
     channels = _count_channels(convs, chain_ops, values, ranks)
     for chain in partition(channels, [each.values for each in chain_ops]):
         ranks |= dict.fromkeys(chain, max(ranks.get(name, 2) for name in chain))
@@ -93,6 +100,11 @@ def _range_that_matters(value: ir.Value) -> Clamp | None:
     reader = sole_reader(value)
     if is_op(reader, "HardSwish"):
         return Clamp(low=-3, high=math.inf)
+    readers = [node for node, _ in value.uses()]
+    if len(readers) == 2 and not value.is_graph_output():
+        for gate, product in (readers, readers[::-1]):
+            if is_op(product, "Mul") and is_silu(product) and sole_reader(gate.outputs[0]) is product:
+                return Clamp(low=-SIGMOID_REACH, high=math.inf)
     if reader is not None and is_op(reader, "HardSigmoid"):
         slope, offset = reader.attributes.get_float("alpha", 0.2), reader.attributes.get_float("beta", 0.5)
         if slope > 0 and 0 <= offset <= 1:

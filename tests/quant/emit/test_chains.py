@@ -33,6 +33,11 @@ CHAINS = {
     "AveragePool": ("h = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(a)", 8, {}),
     "AveragePool with padding": ("h = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(a)", 8, {}),
     "AveragePool of opset 19": ("h = AveragePool<kernel_shape=[2,2], dilations=[1,1]>(a)", 8, {"opset": 19}),
+    "GlobalAveragePool": ("r = Relu(a)  h = GlobalAveragePool(r)", 8, {}),
+    "LeakyRelu": ("h = LeakyRelu<alpha=0.1>(a)", 8, {}),
+    "SiLU": ("s = Sigmoid(a)  h = Mul(a, s)", 8, {}),
+    "SiLU the other way round, and Add": (f"{SECOND}  s = Sigmoid(a)  m = Mul(s, a)  h = Add(m, c)", 8, {}),
+    "HardSwish": ("h = HardSwish(a)", 8, {}),
     "Concat": (f"{SECOND}  h = Concat<axis=1>(a, c)", 16, {}),
     "Concat of Relu and signed": (f"{SECOND}  r = Relu(a)  h = Concat<axis=-3>(r, c)", 16, {}),
     "Concat of Clip and Relu": (
@@ -68,7 +73,8 @@ BREAKS = {
     "signed Clip": ("h = Clip(a, low, six)", 8, {"low": -0.5}),
     "Relu and a second reader": ("r = Relu(a)  h = Add(r, a)", 8, {}),
     "Add of a constant": ("h = Add(a, plane)", 8, {"plane": (8, 6, 6)}),
-    "HardSwish": ("h = HardSwish(a)", 8, {}),
+    "squeeze-excite": ("m = GlobalAveragePool(a)  g = HardSigmoid(m)  h = Mul(a, g)", 8, {}),
+    "SiLU before a shuffle": ("s = Sigmoid(a)  m = Mul(a, s)  h = Reshape(m, merged)", 4, {"merged": [0, 4, 12, 6]}),
     "HardSigmoid": ("h = HardSigmoid(a)", 8, {}),
 }
 
@@ -83,7 +89,7 @@ def engine_of(store, between, channels, constants, **settings):
 def test_a_chain_is_quantized_once_and_every_conv_is_an_integer_kernel(store, name):
     engine = engine_of(store, *CHAINS[name])
     emitted = engine.emit()
-    assert emitted.kernels["QLinearConv"] == len(engine.planned.layers)
+    assert all(layer.integer_kernel for layer in emitted.coverage.layers)
     assert emitted.kernels["QuantizeLinear"] == emitted.kernels["DequantizeLinear"] == 1
     assert emitted.coverage.integer_multiply_share == 1
     assert emitted.sqnr() > 27
@@ -165,6 +171,34 @@ def test_the_runtime_does_not_move_quantization_before_a_float_max_pool(store):
 def test_a_rule_is_all_that_a_new_chain_op_needs(store, monkeypatch):
     monkeypatch.setitem(RULES, "sigmoid", Rule(("Sigmoid",), "mixed", rescales=True))
     monkeypatch.setitem(RULES, "mul", Rule(("Mul",), "mixed", reads="all", rescales=True))
-    emitted = engine_of(store, "s = Sigmoid(a)  h = Mul(a, s)", 8, {}).emit()
+    emitted = engine_of(store, f"{SECOND}  s = Sigmoid(c)  h = Mul(a, s)", 8, {}).emit()
     assert [emitted.kernels[op] for op in ("QuantizeLinear", "QLinearSigmoid", "QLinearMul")] == [1, 1, 1]
     assert emitted.sqnr() > 27
+
+
+@pytest.mark.parametrize("activation", ["s = Sigmoid(a)  h = Mul(a, s)", "h = HardSwish(a)"])
+def test_channel_factors_pass_through_a_gated_activation(store, activation):
+    sizes = np.geomspace(1, 100, 8, dtype=np.float32)[:, None, None]
+    weights = {"w": normal(8, 4, 1, 1, seed=1) * sizes[:, None], "v": normal(4, 8, 1, 1, seed=2) / sizes}
+    model, data = graph_of((4, 6, 6), f"a = Conv(x, w)  {activation}  y = Conv(h, v)", **weights), normal(24, 4, 6, 6)
+    emitted, flat = (Engine(store, model, data, channel_factors=wanted).emit() for wanted in (True, False))
+    assert (emitted.kernels["QLinearMul"], emitted.kernels["QuantizeLinear"]) == (1, 1)
+    assert emitted.sqnr() > max(30, flat.sqnr() + 10)
+    assert_runs_in_oldest(emitted)
+
+
+def test_a_silu_of_even_channels_does_without_the_kernel_that_factors_take(store):
+    weights = {"w": np.tile(np.eye(4, dtype=np.float32), (2, 1))[:, :, None, None], "v": (4, 8, 1, 1)}
+    model = graph_of((4, 6, 6), "a = Conv(x, w)  s = Sigmoid(a)  h = Mul(a, s)  y = Conv(h, v)", **weights)
+    emitted = Engine(store, model, normal(24, 4, 6, 6)).emit()
+    assert (emitted.kernels["QLinearConv"], emitted.kernels["QLinearSigmoid"]) == (2, 1)
+
+
+@pytest.mark.parametrize("tail", ["h = Clip(a, zero, six)", f"{SECOND}  s = Add(a, c)  h = Relu(s)"])
+def test_a_chain_ends_after_the_global_pool(store, tail):
+    body = f"a = Conv<pads=[1,1,1,1]>(x, w, b)  {tail}  y = GlobalAveragePool(h)"
+    emitted = Engine(store, graph_of((4, 6, 6), body, **WEIGHTS), 2 * normal(24, 4, 6, 6)).emit()
+    assert (emitted.kernels["QLinearGlobalAveragePool"], emitted.kernels["DequantizeLinear"]) == (1, 1)
+    assert emitted.kernels["QLinearAdd"] == ("Add" in tail)
+    assert emitted.sqnr() > 35
+    assert_runs_in_oldest(emitted)

@@ -1,0 +1,60 @@
+"""In OpenVINO, a Conv writes 8 bits even where no Conv reads its result directly."""
+
+import numpy as np
+import pytest
+from support.engine import Engine, decibels, graph_of, normal
+from support.graphs import outputs_of
+
+from calibrant.quant.emit import step
+from calibrant.runtime.openvino import _compile
+
+SIZES = np.geomspace(0.1, 3, 16, dtype=np.float32)[:, None, None, None]
+WEIGHTS = {"w": normal(16, 16, 1, 1, seed=1) * SIZES, "u": normal(16, 16, 1, 1, seed=2) * SIZES[::-1], "b": (16,)}
+POOL = "MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>"
+# From `a` and `c` to `h`, and the channels of `h`.
+MOVES = {
+    "MaxPool": (f"h = {POOL}(a)", 16),
+    "Resize": ('h = Resize(a, "", twice)', 16),
+    "Concat of a pool": (f"p = {POOL}(c)  h = Concat<axis=1>(a, p)", 32),
+}
+
+
+def engine_of(store, body, channels=16):
+    constants = {"v": (16, channels, 1, 1), "twice": np.float32([1, 1, 2, 2]), **WEIGHTS}
+    model = graph_of((16, 6, 6), f"a = Conv(x, w, b)  c = Conv(x, u)  {body}", **constants)
+    return Engine(store, model, 3 + normal(24, 16, 6, 6), target="openvino")
+
+
+def float_convs(emitted):
+    nodes = _compile(emitted.file, 1).get_runtime_model().get_ordered_ops()
+    convs = (node for node in nodes if node.get_rt_info()["layerType"].astype(str) == "Convolution")
+    return sum(node.get_output_element_type(0).is_real() for node in convs)
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_quantizing_before_a_move_changes_no_result(store, monkeypatch, name):
+    between, channels = MOVES[name]
+    engine = engine_of(store, f"{between}  y = Conv(h, v)", channels)
+    early = engine.emit()
+    monkeypatch.setattr(step, "hoist_quantization", lambda _: None)
+    late = engine.emit()
+    assert early.ref != late.ref
+    assert decibels(*(outputs_of(each.file, engine.data)[0] for each in (early, late))) > 100
+    assert float_convs(early) == 1
+    assert early.sqnr() > 30
+
+
+def test_a_move_that_is_read_in_float_too_stays_in_float(store):
+    emitted = engine_of(store, f"h = {POOL}(a)  d = Conv(h, v)  y = Mul(d, h)").emit()
+    [pool] = (node for node in emitted.model.graph if node.op_type == "MaxPool")
+    assert pool.inputs[0].producer().op_type == "Conv"
+
+
+@pytest.mark.parametrize(
+    ("body", "in_float"),
+    [("s = Add(a, c)  h = Relu(s)  y = Conv(h, v)", 1), ("r = Relu(a)  y = GlobalAveragePool(r)", 0)],
+)
+def test_a_shortcut_and_the_conv_before_a_global_pool_write_8_bits(store, body, in_float):
+    emitted = engine_of(store, body).emit()
+    assert float_convs(emitted) == in_float
+    assert emitted.sqnr() > 30
