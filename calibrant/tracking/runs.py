@@ -19,7 +19,7 @@ from calibrant.runtime.machine import cpu_features, cpu_name
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.objects import Store
 from calibrant.store.steps import engine_versions
-from calibrant.tracking.description import ABOUT_STEPS, DESCRIPTION_TAG, description
+from calibrant.tracking.description import DESCRIPTION_TAG, description, way_to_model
 from calibrant.tracking.location import run_url
 from calibrant.tracking.logged_models import ModelFile, log_once
 from calibrant.tracking.stale import close_stale_runs
@@ -86,13 +86,13 @@ def close_run(client: "MlflowClient", store: Store, *, run_id: str, outcome: Out
     """Gives the URI of the logged model, if there is one."""
     from mlflow.entities import Metric, RunTag
 
-    run = client.get_run(run_id)
     tags = {"status": outcome.status, "error": outcome.error} | {f"digest.{k}": v for k, v in contents.digests.items()}
     tags["model_file"] = contents.model.only_file if contents.model else None
     client.log_batch(run_id, tags=[RunTag(f"calibrant.{key}", _text(value)) for key, value in tags.items() if value])
     for dataset in contents.datasets:
         log_dataset(client, run_id, *dataset)
     client.log_artifacts(run_id, str(contents.files))
+    run = client.get_run(run_id)
     # A sweep must not take a model between its being found and its being the run's.
     with ClaimingStore(store.home).without_sweeps():
         model_id = log_once(client, store, run, contents.model) if contents.model else None
@@ -100,23 +100,21 @@ def close_run(client: "MlflowClient", store: Store, *, run_id: str, outcome: Out
     figures = outcome.metrics | {"passed": float(outcome.passed), "seconds": seconds}
     metrics = [Metric(key, value, now, 0, model_id=model_id) for key, value in figures.items()]
     client.log_batch(run_id, metrics=metrics + [Metric(key, value, now, step) for key, value, step in contents.curves])
-    model_uri = model_id and f"models:/{model_id}"
-    describe_run(client, store, run_id=run_id, outcome=outcome.model_copy(update={"model_uri": model_uri}))
-    if not outcome.passed:
+    outcome = outcome.model_copy(update={"model_uri": model_id and f"models:/{model_id}"})
+    describe_run(client, store, run_id=run_id, outcome=outcome)
+    if outcome.passed:
+        client.log_text(run_id, way_to_model(run, outcome), "model.md")
+    else:
         # The list of runs has no other place for the reason.
         reason = ", ".join(dict.fromkeys(check.name for check in outcome.checks if check.is_failure)) or "error"
         client.update_run(run_id, name=f"{run.info.run_name} failed: {reason}"[:250])
     client.set_terminated(run_id, "FINISHED" if outcome.passed else "FAILED")
     unfinished.discard(run_id)
-    return model_uri
+    return outcome.model_uri
 
 
 def describe_run(client: "MlflowClient", store: Store, *, run_id: str, outcome: Outcome) -> None:
-    text = description(client.get_run(run_id), outcome)
-    client.set_tag(run_id, DESCRIPTION_TAG, text)
-    # The tab of the run's files does not list its model.
-    if outcome.model_uri:
-        client.log_text(run_id, f"{text}\n\n{ABOUT_STEPS}", "model.md")
+    client.set_tag(run_id, DESCRIPTION_TAG, description(client.get_run(run_id), outcome))
 
 
 def log_dataset(client: "MlflowClient", run_id: str, name: str, path: Path, use: str, rows: int) -> None:

@@ -24,6 +24,8 @@ def test_another_quantizer_s_file_is_judged_on_all_rows(prefect, home, tmp_path)
     assert (result["out"], result["registration"], (tmp_path / "served.onnx").exists()) == (None, None, False)
     report = MlflowClient(result["tracking_uri"]).download_artifacts(result["mlflow_run_id"], "report.html", tmp_path)
     assert "theirs.onnx" in (tmp_path / report).read_text()
+    run = MlflowClient(result["tracking_uri"]).get_run(result["mlflow_run_id"])
+    assert run.info.run_name.startswith("check tiny ") and "theirs" in run.data.tags["mlflow.note.content"]
     assert command("inspect", "latest", "--home", home, "--json").json["checks"] == result["checks"]
 
 

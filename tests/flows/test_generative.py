@@ -2,6 +2,8 @@ import onnx
 from support.generative import decoder, prompts
 
 import calibrant
+from calibrant.report.page import render_report
+from calibrant.store.objects import Store
 
 
 def test_a_merged_decoder_is_calibrated_and_gated_by_generating(prefect, home, tmp_path):
@@ -15,3 +17,6 @@ def test_a_merged_decoder_is_calibrated_and_gated_by_generating(prefect, home, t
     assert min(result.metrics["prompt_rate"], result.metrics["token_rate"]) > 0
     titles = [check.message.split(":")[0] for check in result.checks if check.name in ("kl", "speed")]
     assert titles == ["logits", "generated_logits", "reading a prompt", "generating a token"]
+    page = render_report(Store(home), result)
+    for phase, title in (("prompt", "reading a prompt"), ("token", "generating a token")):
+        assert f"{result.metrics[f'{phase}_speedup']:.2f}×</b>the speed of FP32, {title}" in page  # noqa: RUF001

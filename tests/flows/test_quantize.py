@@ -87,8 +87,13 @@ def test_the_search_has_its_own_steps_and_shares_the_calibration(rerun, home):
     choice = Choice.get(Store(home), result.step("search").artifact)
     curve = MlflowClient(result.tracking_uri).get_metric_history(result.mlflow_run_id, "trial_sqnr_db")
     assert choice.trials and {point.step: point.value for point in curve} == {
-        number: trial.sqnr_db for number, trial in enumerate(choice.trials)
+        number: trial.sqnr_db
+        for number, trial in enumerate([*choice.trials, *(each for each in choice.trials if each.chosen)], 1)
     }
+    client, layers = MlflowClient(result.tracking_uri), [choice.sensitivity[name] for name in ("first", "second")]
+    curve = client.get_metric_history(result.mlflow_run_id, "layer_sensitivity")
+    assert {point.step: point.value for point in curve} == dict(enumerate([*layers, max(layers)], 1))
+    assert client.get_run(result.mlflow_run_id).data.metrics["layer_sensitivity"] == max(layers)
 
 
 def test_other_weights_or_data_under_the_same_path_are_never_a_hit(tmp_path, home, prefect):

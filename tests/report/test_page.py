@@ -48,6 +48,12 @@ def test_both_verdicts_in_a_browser(pages, judged, tmp_path):
 
         assert texts("#checks td")[0] == "FAIL"
         assert "layers.exclude" in texts("li")[0]
+        for _ in range(2):  # By weights: up, then down.
+            before = texts("#layers .name")
+            element(browser, "#layers th:nth-child(4) button").click()
+            assert texts("#layers .name") == before[::-1]
+        browser.set_window_size(500, 800)
+        assert element(browser, "#layers td.wide").size["width"] >= 180
         element(browser, "#filter").send_keys("SECOND")
         assert [row.is_displayed() for row in browser.find_elements(By.CSS_SELECTOR, "#layers tbody tr")] == [0, 1]
         assert browser.get_log("browser") == []

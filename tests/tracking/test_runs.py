@@ -1,3 +1,4 @@
+import html
 import json
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import yaml
 from mlflow import MlflowClient
 from support.flow import CLASSES, WIDTH, tiny_model, tiny_samples
 
+from calibrant.results import Check
+from calibrant.tracking.description import description
 from calibrant.tracking.location import run_url
 
 
@@ -42,10 +45,27 @@ def test_a_run_has_each_steps_graph_without_its_large_weights_and_the_statistics
             file = folder / step["files"][0]
             assert onnx.load(file, load_external_data=False).graph.node
             assert file.stat().st_size < 16384
+    graphs = list(folder.rglob("*.onnx"))
+    assert all(path.name.endswith(".no-weights.onnx") for path in graphs)
+    assert len({path.read_bytes() for path in graphs}) == len(graphs)
+    assert result.model_uri.removeprefix("models:/") in (folder / "model.md").read_text()
     names = {path.name.partition("-")[2] for path in (folder / "steps").iterdir()}
     assert {"merge-statistics.ranges.parquet", "fit.scales.parquet", "search.json", "verdict.json"} <= names
     assert "<html" in (folder / "report.html").read_text()
     assert yaml.safe_load((folder / "job.yaml").read_text())["name"] == "tiny"
+
+
+def test_the_description_has_the_verdict_the_figures_and_the_file(tiny_run, logged):
+    verdict, figures, file, *_ = html.unescape(logged[0].data.tags["mlflow.note.content"]).split("  \n")
+    assert verdict.startswith("**Passed** · [Report](#/")
+    assert figures.startswith(f"SQNR **{tiny_run[1].metrics['sqnr_db']:.1f} dB**")
+    assert file == f"**File:** {tiny_run[0].out}"
+
+
+def test_a_description_of_endless_failures_fits_in_a_tag(tiny_run, logged):
+    checks = [Check(name=f"check{number}", passed=False, message="[" * 9000) for number in range(99)]
+    text = description(logged[0], tiny_run[1].model_copy(update={"status": "failed", "checks": checks}))
+    assert len(text) < 8000 and "[Report]" in text and "**Source:**" in text
 
 
 def test_samples_are_logged_by_row_number_and_never_by_content(tiny_run, logged):
