@@ -185,7 +185,7 @@ def _open_many(folder: Path, names: list[str], options: ReadOptions, inputs: Col
     classes, notes = folder_classes(names) if options.label is None else ({}, ())
     # Folders with numbers more often hold shards, years or single samples than classes.
     numbers = {name for name in classes.values() if name.isdecimal()}
-    are_classes = not numbers or (_kind_of(names[0]) != "arrays" and numbers == set(map(str, range(len(numbers)))))
+    are_classes = not numbers or (_kind_of(names[0]) == "text files" and numbers == set(map(str, range(len(numbers)))))
     sets = defaultdict(list)
     for name in names:
         if (path := folder / name).suffix == ".pb":

@@ -89,6 +89,13 @@ def test_splits_and_shards_are_no_classes(store, folder, names, are_classes):
     assert not are_classes or labelled(dataset) == EXPECTED
 
 
+def test_numbered_folders_of_tables_are_shards(store, folder):
+    for shard, (row, _) in enumerate(EXPECTED):
+        np.savetxt(made(folder / str(shard) / "rows.csv"), [row, row], delimiter=",")
+    dataset = open_dataset(store, DENSE, folder)
+    assert (len(dataset), dataset.has_labels) == (12, False)
+
+
 def test_every_usual_image_is_read_whatever_its_class_is_called(store, folder):
     for name, kind in {"license/a.jfif": "JPEG", "license/b.avif": "AVIF", "passport/license.png": "PNG"}.items():
         Image.new("RGB", (16, 16), ORANGE).save(made(folder / name), kind)
