@@ -12,9 +12,12 @@ import onnx
 import pytest
 from support.browser import element, open_browser, wait_for_text
 from support.flow import calibrant, command_line, tiny_model, tiny_samples, write_tiny_job
+from support.judged import MARKUP, SHOWN
 from support.serving import all_ended, eventually, mlflow_of, mlflow_runs, serve
 
+from calibrant.results import Outcome
 from calibrant.tracking.location import home_database
+from calibrant.tracking.runs import describe_run
 
 # The labels are the answers of the model with seed 0.
 GOOD, WEAK, ALSO_WEAK = 0, 1, 2
@@ -196,6 +199,40 @@ def test_a_browser_gets_from_the_prefect_run_to_the_report_in_mlflow(service, pr
         wait_for_text(browser, "Drift: the scales of version")
         assert element(browser, "h1").text.startswith("Passed")
         browser.save_screenshot(tmp_path / "report.png")
+
+
+def test_mlflow_shows_what_ran_why_it_failed_and_where_the_model_is(service, promoted):
+    *_, best, _, failed = mlflow_runs(service.home)[:5]
+    client, address = mlflow_of(service.home), service.addresses.mlflow
+
+    def link(title):
+        return element(browser, f"a[href*='{title}']").get_attribute("href")
+
+    with open_browser() as browser:
+        browser.get(f"{address}/version".replace("://", f"://{service.secret}@"))
+        browser.get(address)
+        wait_for_text(browser, f"tiny {failed.info.run_id[:6]} failed: kl")
+        browser.get(link(failed.info.run_id))
+        wait_for_text(browser, "Failed the gate · Report · Prefect run\nlogits: KL divergence")
+        assert element(browser, "a[href$='report.html']").location["y"] < 300
+
+        browser.get(page := browser.current_url.replace(failed.info.run_id, best.info.run_id))
+        wait_for_text(browser, "Passed · Report · Model · Download · Version · Prefect run\nSQNR")
+        wait_for_text(browser, "Source\nschedule")
+        file = httpx.get(link("model.onnx"), auth=tuple(service.secret.split(":")), timeout=120, trust_env=False)
+        assert len(file.content) == best.data.metrics["size_int8_bytes"]
+        browser.get(link("/models/m-").removesuffix("/artifacts"))
+        wait_for_text(browser, f"Model versions\n{NAME}\nv3")
+        browser.get(f"{address}/#/models/{NAME}")
+        wait_for_text(browser, f"{best.data.metrics['sqnr_db']:.1f} dB")
+
+        name = f"{MARKUP} [a](b) *c* www.d.test @e"
+        outcome = Outcome(status="error", error=name, model=name, target="ort-cpu", tracking_uri="")
+        describe_run(client, None, run_id=best.info.run_id, outcome=outcome)
+        browser.get(page)
+        browser.refresh()
+        wait_for_text(browser, f"\n{SHOWN} [a](b) *c* www.d.test @e\n")
+        assert not browser.find_elements("css selector", "img[src=x], a[href*='d.test'], a[href$='/e']")
 
 
 def test_a_process_worker_runs_a_job_from_a_work_pool(service, home, tmp_path):
