@@ -44,6 +44,7 @@ from calibrant.tracking.registry import fetch_model
 class InputSteps:
     def __init__(self, lineage: Lineage) -> None:
         self._lineage, self._run = lineage, lineage.run
+        self._images: dict[str, ImageOptions] = {}
 
     def load_model(self, *, model: str) -> Ref:
         self._run.once("checks", lambda: _check_job(self._run))
@@ -88,14 +89,12 @@ class InputSteps:
             and not companions.preprocessor
         ):
             return options
-
-        def ask() -> ImageOptions:
+        if model not in self._images:
             step = Step(self._lineage, "image-settings", _settle_images, identify=_with_source, local=True)
             found = ImageSettings.get(run.store, step(source=source, samples=samples, options=options, metric=metric))
             self._lineage.notes.extend(found.notes)
-            return found.image
-
-        return options.model_copy(update={"image": run.once(("image-settings", model), ask)})
+            self._images[model] = found.image
+        return options.model_copy(update={"image": self._images[model]})
 
     def padding(self, name: str = "padding", /, *, source: Ref, rows: Ref) -> Ref:
         signature, outputs = _describe(self._run, source)[0], self._run.job.reading.padded_outputs

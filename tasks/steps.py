@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from calibrant.config.gate import MetricOptions
+from calibrant.config.metrics import find_metric
 from calibrant.config.quantization import CalibrationOptions, SearchOptions
 from calibrant.data.dataset import Dataset
 from calibrant.evaluate.metrics.custom import metric_source
@@ -71,9 +73,12 @@ class Steps(InputSteps):
 
     def reference(self, name: str = "reference", /, *, model: str, source: Ref, rows: Ref) -> Callable[[], Ref]:
         """Starts the step, and gives a function that waits for it."""
-        gate = self._run.job.gate
+        gate, metric = self._run.job.gate, self._run.job.gate.metric
+        # Only the gate's rows need labels.
+        if name != "reference" and find_metric(metric.name)[1].labels and not Dataset(self._run.store, rows).has_labels:
+            metric = MetricOptions()
         return Step(self._lineage, name, reference_outputs).start(
-            source=source, rows=rows, outputs=gate.outputs, metric=gate.metric, multi_label=self._is_multi_label(model)
+            source=source, rows=rows, outputs=gate.outputs, metric=metric, multi_label=self._is_multi_label(model)
         )
 
     def calibrate(self, *, graph: Ref, plan: Ref, rows: Ref, options: CalibrationOptions) -> list[Ref]:

@@ -94,11 +94,13 @@ def scenes(count, seed=0):
     return images, truths
 
 
-def write_scenes(folder, count, *, height=SIDE):
-    """As PNG files that are twice as large, and cut to the top `height` of 64. Gives the boxes in their pixels."""
+def write_scenes(folder, count, *, seed=0, labelled=False):
+    """As PNG files that are twice as large, and with YOLO's labels beside them."""
     folder.mkdir(parents=True)
-    images, truths = scenes(count)
-    for number, image in enumerate(images):
-        pixels = (255 * image[:, :height]).round().astype(np.uint8).transpose(1, 2, 0)
+    for number, (image, truth) in enumerate(zip(*scenes(count, seed), strict=True)):
+        pixels = (255 * image).round().astype(np.uint8).transpose(1, 2, 0)
         Image.fromarray(pixels.repeat(2, 0).repeat(2, 1)).save(folder / f"{number:02}.png")
-    return [[[2 * side for side in box[:4]] + box[4:] for box in truth] for truth in truths]
+        if labelled:
+            lines = [(kind, *np.array([(a + c) / 2, (b + d) / 2, c - a, d - b]) / SIDE) for a, b, c, d, kind in truth]
+            np.savetxt(folder / f"{number:02}.txt", lines, "%g")
+    return folder

@@ -1,7 +1,7 @@
 import onnx_ir as ir
 import pytest
 from support.datasets import store_dataset
-from support.detectors import SIDE, detector, write_scenes
+from support.detectors import detector, write_scenes
 
 from calibrant.config.gate import MetricOptions, OutputOptions
 from calibrant.errors import InputError
@@ -12,18 +12,13 @@ from calibrant.store.graphs import put_graph
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    root = tmp_path_factory.mktemp("labelled")
-    for number, truth in enumerate(write_scenes(root / "set", 20)):
-        shares = [([side / 2 / SIDE for side in box[:4]], box[4]) for box in truth]
-        lines = (f"{kind} {(a + c) / 2} {(b + d) / 2} {c - a} {d - b}\n" for (a, b, c, d), kind in shares)
-        (root / f"set/{number:02}.txt").write_text("".join(lines))
-    return root / "set"
+    return write_scenes(tmp_path_factory.mktemp("scenes") / "set", 20, labelled=True)
 
 
-def scoring(store, folder, ending, boxes=None, **changes):
+def scoring(store, folder, ending, **changes):
     source = put_graph(store, ir.from_proto(detector(ending, **changes)))
     rows = store_dataset(store, source, folder, metric="map", image={"std": 1, "resample": "nearest"})
-    outputs, metric = OutputOptions(boxes=boxes), MetricOptions(name="mAP")
+    outputs, metric = OutputOptions(), MetricOptions(name="mAP")
     reference = reference_outputs(store, source=source, rows=rows, outputs=outputs, metric=metric)
 
     def score(**changes):
@@ -50,9 +45,4 @@ def test_labels_that_fp32_does_not_predict_are_refused(store, folder):
     with pytest.raises(InputError, match=r"mAP is 0\.0.*category_ids"):
         scoring(store, folder, "v8", shift=2)
     with pytest.raises(InputError, match="needs boxes"):
-        scoring(store, unlabelled(folder), "v8")
-
-
-def unlabelled(folder):
-    write_scenes(other := folder.parent / "plain", 8)
-    return other
+        scoring(store, write_scenes(folder.parent / "plain", 8), "v8")
