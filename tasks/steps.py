@@ -60,7 +60,7 @@ class Steps(InputSteps):
         self.search = Step(lineage, "search", choose_precisions, identify=_on_this_machine, lasting=_choice_holds)
         self.emit = Step(lineage, "emit", emit)
         self.coverage = Step(lineage, "coverage", measure_coverage)
-        self.in_use = Step(lineage, "in-use", try_in_use)
+        self.in_use = Step(lineage, "in-use", try_in_use, identify=_on_this_cpu)
         self.file_coverage = Step(lineage, "coverage", measure_file_coverage)
         self.depth = Step(lineage, "depth", measure_depth)
         self.speed = Step(lineage, "speed", measure_speed, lasting=speed_passed, local=True)
