@@ -64,14 +64,16 @@ def _curves(run: Account) -> Iterator[tuple[str, float, int]]:
 
 def _write_files(store: Store, outcome: Outcome, folder: Path) -> None:
     (folder / "steps").mkdir(parents=True)
-    listed: list[dict[str, Any]] = []
-    names: dict[Ref, str] = {}
+    listed = []
+    graphs: dict[Ref, str] = {}
     for number, step in enumerate(outcome.steps, 1):
-        # A pass that changed nothing has the file of the step before it.
-        files = [names.setdefault(ref, f"steps/{number:02}-{name}") for name, ref in _readable_parts(store, step)]
-        listed.append(step.model_dump(mode="json") | {"files": files})
-    for ref, name in names.items():
-        shutil.copyfile(store.path(ref), folder / name)
+        files = {f"steps/{number:02}-{name}": ref for name, ref in _readable_parts(store, step)}
+        if step.artifact.endswith(".onnx"):
+            # A pass that changed nothing has the file of the step before it.
+            files = {graphs.setdefault(ref, name): ref for name, ref in files.items()}
+        for name, ref in files.items():
+            shutil.copyfile(store.path(ref), folder / name)
+        listed.append(step.model_dump(mode="json") | {"files": list(files)})
     if split := Artifacts.of(outcome.steps).split:
         splits = Splits.get(store, split)
         rows = {"statistics": splits.statistics, "choosing": splits.choosing, "gate": splits.gate}

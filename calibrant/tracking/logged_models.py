@@ -1,12 +1,13 @@
 """One copy of each model in MLflow, for as long as something needs it. These functions run in the tracker's process."""
 
+import hashlib
 import re
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from calibrant.store.objects import Store
+from calibrant.store.objects import Store, file_digest
 from calibrant.tracking.client_calls import all_pages, ignoring
 from calibrant.tracking.location import artifacts_folder, home_database, registry_uri, tracking_uri
 from calibrant.tracking.registry import ARTIFACT_TAG
@@ -46,10 +47,14 @@ def log_once(client: "MlflowClient", store: Store, run: "Run", model: ModelFile)
 
     from calibrant.tracking.onnx_flavor import write_flavor
 
-    tags = {ARTIFACT_TAG: model.artifact, "calibrant.target": run.data.tags["calibrant.target"]}
+    files = {path.relative_to(model.folder).as_posix(): path for path in model.folder.rglob("*") if path.is_file()}
+    # Of the files, as another version of Calibrant may write the same graph otherwise.
+    digest = hashlib.sha256(" ".join(file_digest(files[name]) for name in sorted(files)).encode()).hexdigest()
+    tags = {ARTIFACT_TAG: model.artifact, "calibrant.files": digest}
+    tags["calibrant.target"] = run.data.tags["calibrant.target"]
     condition = " and ".join(f"tags.`{key}` = '{value}'" for key, value in tags.items())
     earlier = client.search_logged_models([run.info.experiment_id], condition)
-    logged = next((each for each in earlier if _is_whole(client, each, model.folder)), None)
+    logged = next((each for each in earlier if _is_whole(client, each, files)), None)
     if logged is None:
         title = re.sub(r"""[/:.%"']""", "-", run.data.tags["calibrant.job"])[:LONGEST_TITLE]
         logged = client.create_logged_model(
@@ -97,12 +102,12 @@ def _models_of(client: "MlflowClient", run_ids: Collection[str]) -> Iterator[str
             yield from (output.model_id for output in (outputs.model_outputs if outputs else ()))
 
 
-def _is_whole(client: "MlflowClient", logged: "LoggedModel", folder: Path) -> bool:
+def _is_whole(client: "MlflowClient", logged: "LoggedModel", files: dict[str, Path]) -> bool:
     """Whether it has each of these files, at its size."""
-    files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
     listings = (
         client.list_logged_model_artifacts(logged.model_id, place or None)
         for place in {name.rpartition("/")[0] for name in files}
     )
     held = {file.path: file.file_size for listing in listings for file in listing}
-    return logged.status == "READY" and "MLmodel" in held and files.items() <= held.items()
+    has_all = all(held.get(name) == path.stat().st_size for name, path in files.items())
+    return logged.status == "READY" and "MLmodel" in held and has_all

@@ -28,6 +28,10 @@ def copies(home):
     return list(artifacts_folder(home).rglob("model.onnx"))
 
 
+def new_run(client):
+    return client.create_run("1", tags={"calibrant.job": 'a/b: "c"', "calibrant.target": "ort-cpu"})
+
+
 def test_a_repeat_shares_the_copy_and_gc_frees_it_with_its_last_run(tiny_run, home, prefect):
     job, first = tiny_run
     again = launch(job.model_copy(update={"home": home, "out": None}))
@@ -55,13 +59,13 @@ def test_what_a_version_or_another_home_needs_stays(tiny_run, home, tmp_path, mo
         assert not unneeded()
 
     model = gather(store, result, tmp_path / "files").model
-    log_once(client, Store(tmp_path / "another home"), client.get_run(result.mlflow_run_id), model)
+    log_once(client, Store(tmp_path / "another home"), new_run(client), model)
     assert len(copies(home)) == 1 and not unneeded()
 
 
 def test_a_copy_that_was_cut_short_is_not_used_again(tiny_run, home, tmp_path):
     result, client, store = tiny_run[1], mlflow_of(home), Store(home)
     copies(home)[0].write_bytes(b"")
-    model_id = log_once(client, store, client.get_run(result.mlflow_run_id), gather(store, result, tmp_path).model)
+    model_id = log_once(client, store, new_run(client), gather(store, result, tmp_path).model)
     (whole,) = (path for path in copies(home) if model_id in path.parts)
     assert whole.read_bytes() == tiny_run[0].out.read_bytes()
