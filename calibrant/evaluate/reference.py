@@ -10,11 +10,12 @@ from typing import BinaryIO, Literal
 import numpy as np
 
 from calibrant.arrays import Array, Feeds
-from calibrant.config.gate import MetricOptions, OutputOptions
+from calibrant.config.gate import MetricOptions, OutputKind, OutputOptions
 from calibrant.data.batch import Batch
 from calibrant.data.dataset import Dataset
 from calibrant.data.feed_source import FeedSource
 from calibrant.data.generation.loop import STEP_LOGITS, TOKENS
+from calibrant.data.generation.spec import own_name
 from calibrant.detection.head import Head
 from calibrant.errors import InputError
 from calibrant.evaluate.evidence import Evidence
@@ -114,7 +115,7 @@ def reference_outputs(
     """Runs the source model on the rows, stores its outputs and decides how each is judged."""
     dataset = Dataset(store, rows)
     model = SourceModel(store, source, dataset.source)
-    _check_names(model, outputs, metric)
+    kinds = _set_kinds(model, dataset.source, outputs, metric)
     row_axes, row_bytes = model.probe(dataset)
     # Only in a batch of one can an output without a row axis be traced to its row.
     batch_size = (
@@ -171,11 +172,11 @@ def reference_outputs(
     if choice and choice.scorer.reads_tags:
         tagged[choice.output] = "scored as tags by the metric"
     layouts = tuple(
-        _generated(seen)
-        if dataset.source.outputs
+        _generated(seen, kinds.get(seen.name))
+        if dataset.source.outputs and (index == 0 or seen.name in (STEP_LOGITS, TOKENS))
         else _detections(seen, head)
         if head and index in head.outputs
-        else seen.layout(outputs.kinds.get(seen.name), labelled=seen.name == scored, tagged=tagged.get(seen.name, ""))
+        else seen.layout(kinds.get(seen.name), labelled=seen.name == scored, tagged=tagged.get(seen.name, ""))
         for index, seen in enumerate(evidence)
     )
     if choice and head:
@@ -189,17 +190,26 @@ def _detections(seen: Evidence, head: Head) -> OutputLayout:
     return seen.layout("ignore").model_copy(update={"kind": "detections", "reason": head.name, "head": seen.head})
 
 
-def _generated(seen: Evidence) -> OutputLayout:
+def _generated(seen: Evidence, setting: OutputKind | None) -> OutputLayout:
     """Logits are judged along FP32's tokens. A model's own tokens may part from those at any near tie."""
-    layout = seen.layout("ignore" if seen.name == TOKENS else "values")
-    kind = layout.kind if seen.name == TOKENS else "logits"
-    return layout.model_copy(update={"kind": kind, "reason": "generated", "data_dependent": False, "token_axis": None})
+    is_logits = setting in (None, "scores")
+    layout = seen.layout("values" if is_logits else setting)
+    known = {"kind": "logits"} if is_logits else {}
+    known |= {"reason": "generated"} if is_logits or seen.name == TOKENS else {}
+    return layout.model_copy(update={**known, "data_dependent": False, "token_axis": None})
 
 
-def _check_names(model: SourceModel, options: OutputOptions, metric: MetricOptions) -> None:
-    names = model.output_names
+def _set_kinds(
+    model: SourceModel, source: FeedSource, options: OutputOptions, metric: MetricOptions
+) -> dict[str, OutputKind]:
+    """By output, as the job sets them. A generative model's steps are judged as its prompt's logits are."""
+    names, kinds = model.output_names, dict(options.kinds)
+    if source.outputs:
+        kinds = {own_name(name): kind for name, kind in kinds.items()}
+        kinds = {STEP_LOGITS: kinds.get(names[0], "scores"), **kinds, TOKENS: "ignore"}
     for name in (*options.kinds, *filter(None, [metric.output])):
         if name not in (*names, *model.own_names):
             raise InputError(f"The settings name an output {name!r}, but the model's outputs are {', '.join(names)}.")
-    if all(options.kinds.get(name) == "ignore" for name in names if name != DURATIONS):
+    if all(kinds.get(name) == "ignore" for name in names if name != DURATIONS):
         raise InputError("Every output is set to `ignore`, so the gate would pass any model. Leave at least one.")
+    return kinds

@@ -114,9 +114,15 @@ def _centred_check(output: str, noise: float, options: GateOptions) -> Check:
 
 
 def _generation_check(accuracy: Accuracy) -> Check:
-    tokens = next(each.agreement for each in accuracy.deviations if each.output == STEP_LOGITS)
-    message = f"{tokens:.1%} of generated tokens and {accuracy.same_outputs:.0%} of whole outputs agree with FP32's"
+    tokens = "".join(f"{share:.1%} of generated tokens and " for share in _token_agreement(accuracy))
+    message = f"{tokens}{accuracy.same_outputs:.0%} of whole outputs agree with FP32's"
     return Check(name="generation", passed=True, gated=False, message=message)
+
+
+def _token_agreement(accuracy: Accuracy) -> Iterator[float]:
+    """Nothing where the job has the steps' logits judged as something else."""
+    steps = (each for each in accuracy.deviations if each.output == STEP_LOGITS and not each.misshapen_rows)
+    return (each.agreement for each in steps if each.kind in CLASS_SCORES)
 
 
 def _metric_check(metric: MetricResult, options: GateOptions) -> Check:
@@ -177,7 +183,7 @@ def _accuracy_figures(accuracy: Accuracy) -> Iterator[tuple[str, float]]:
     yield from (("detection_agreement", each.agreement) for each in compared if each.kind == "detections")
     if accuracy.same_outputs is not None:
         yield "output_agreement", accuracy.same_outputs
-        yield from (("token_agreement", each.agreement) for each in compared if each.output == STEP_LOGITS)
+        yield from (("token_agreement", share) for share in _token_agreement(accuracy))
     if metric := accuracy.metric:
         yield from {"metric_fp32": metric.base, "metric_int8": metric.other, "metric_loss": metric.loss}.items()
         yield from {"metric_loss_low": metric.loss_low, "metric_loss_high": metric.loss_high}.items()

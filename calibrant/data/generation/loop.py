@@ -19,30 +19,32 @@ FOLLOWED = "calibrant.followed_tokens"
 JUDGED_POSITIONS = 32
 LONG_EVERY, ROWS_IN_A_LONG_ONE = 8, 4
 CACHE_NOISE = 1e-3
+# The check of the cache takes this many.
+FEWEST_STEPS = 2
 
 
 class Generator(FeedSource):
-    """Its outputs are the logits of the prompt, those of the cached steps, and the tokens that the model chose."""
+    """Its outputs: the prompt's logits and other results, the cached steps' logits, and the tokens that were chosen."""
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
-        self.outputs = (generation.logits, STEP_LOGITS, TOKENS)
+        self.outputs = (generation.logits, *generation.others, STEP_LOGITS, TOKENS)
 
     def drive(self, session: Session) -> Session:
         def run(feeds: Feeds) -> list[Array]:
             followed = feeds.get(FOLLOWED)
-            prompt, steps, tokens = self._generate(_Decoding(self.generation, session, feeds), followed)
+            *judged, tokens = self._generate(session, feeds, followed)
             if followed is not None and (apart := np.flatnonzero((tokens != followed).any(0))).size:
                 # Past its first other choice, the model's tokens answer a text that it would not have written.
                 tokens = tokens[:, : apart[0] + 1]
                 if self.generation.writes_text:
-                    tokens = self._generate(_Decoding(self.generation, session, feeds), None)[2]
-            return [prompt, steps, tokens]
+                    tokens = self._generate(session, feeds, None)[-1]
+            return [*judged, tokens]
 
         return run
 
     def follow(self, feeds: Feeds, expected: Sequence[Array]) -> Feeds:
-        return feeds | {FOLLOWED: expected[2]}
+        return feeds | {FOLLOWED: expected[-1]}
 
     def vary(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Puts the text of a few rows before some prompts, as error may grow with the length."""
@@ -67,7 +69,7 @@ class Generator(FeedSource):
             runs.append(feeds)
             return session(feeds)
 
-        decoding = _Decoding(self.generation, recorded, _repeated(batch.feeds, rows or 1))
+        decoding = _Decoding(self.generation, recorded, _repeated(self._with_room(batch.feeds), rows or 1))
         prompt = decoding.prompt(None)
         decoding.step(decoding.step(prompt)[:, -1:].argmax(-1))
         read = 0 if self.generation.encoder else prompt.size
@@ -91,7 +93,7 @@ class Generator(FeedSource):
 
     def check(self, source: Session, feeds: Feeds) -> None:
         """Refuses a model whose ports are not what their names say: with a cache it must answer as it does without."""
-        cached, whole = (_Decoding(self.generation, source, feeds) for _ in range(2))
+        cached, whole = (_Decoding(self.generation, source, self._with_room(feeds)) for _ in range(2))
         prompt = cached.prompt(None)
         tokens = [prompt, cached.step(prompt)[:, -1:].argmax(-1)]
         tokens.append(cached.step(tokens[-1])[:, -1:].argmax(-1))
@@ -102,15 +104,28 @@ class Generator(FeedSource):
                 "Export it with `optimum-cli export onnx`, or give --data of recorded feeds, caches included."
             )
 
-    def _generate(self, decoding: "_Decoding", followed: Array | None) -> tuple[Array, Array, Array]:
+    def _with_room(self, feeds: Feeds) -> Feeds:
+        """These feeds, or only the end of a prompt that leaves no positions to generate in."""
+        call, most = self.generation.first, self.generation.most_positions
+        if self.generation.encoder or not most or feeds[call.tokens].shape[1] + FEWEST_STEPS <= most:
+            return feeds
+        kept = max(most - max(self.generation.new_tokens, FEWEST_STEPS), most // 2)
+        return feeds | {name: feeds[name][:, -kept:] for name in feeds.keys() & {call.tokens, call.mask or ""}}
+
+    def _generate(self, session: Session, feeds: Feeds, followed: Array | None) -> list[Array]:
         settings = self.generation
+        decoding = _Decoding(settings, session, feeds)
         prompt = decoding.prompt(followed)
         logits = decoding.step(prompt)
         # Where a row is padded, nothing is asked of its logits.
         real = np.flatnonzero(decoding.mask[:, -logits.shape[1] :].all(0))
         if not settings.scores_every_token and len(real) > JUDGED_POSITIONS:
             real = real[np.linspace(0, len(real) - 1, JUDGED_POSITIONS).astype(np.intp)]
-        read, steps = logits[:, real], list[Array]()
+        read = [each[:, real] if each.shape[:2] == logits.shape[:2] else each for each in (logits, *decoding.others)]
+        if (shorter := self._with_room(feeds)) is not feeds:
+            decoding = _Decoding(settings, session, shorter)
+            logits = decoding.step(prompt := decoding.prompt(followed))
+        steps = list[Array]()
         chosen = [*decoding.own_start.T, _best(logits, settings.suppressed + settings.suppressed_first)]
         room = min(settings.new_tokens, (settings.most_positions or np.inf) - prompt.shape[1])
         ended = np.zeros(len(prompt), bool)
@@ -121,7 +136,7 @@ class Generator(FeedSource):
                 break
             steps.append(decoding.step(token[:, None]))
             chosen.append(_best(steps[-1], settings.suppressed))
-        return read, np.concatenate([read[:, :0], *steps], 1), np.stack(chosen, 1)
+        return [*read, np.concatenate([logits[:, :0], *steps], 1), np.stack(chosen, 1)]
 
 
 class _Decoding:
@@ -130,6 +145,8 @@ class _Decoding:
     def __init__(self, generation: Generation, session: Session, feeds: Feeds) -> None:
         self._generation, self._session, self._feeds = generation, session, feeds
         self._cache: dict[str, Array] = {}
+        self.others: list[Array] = []
+        """Of the latest step."""
         self._encoded = self._encoded_mask = None
         if encoder := generation.encoder:
             self._encoded = session({name: feed for name, feed in feeds.items() if name != FOLLOWED})[encoder.encoded]
@@ -158,9 +175,11 @@ class _Decoding:
             mask[:, : given.shape[1]] = given
         self.mask = np.concatenate([self.mask, mask], 1)
         self._tokens = np.concatenate([self._tokens, tokens], 1)
-        if not self._generation.later.pasts:
-            return self._run(call, self._tokens, self.mask)[call.logits][:, -tokens.shape[1] :]
-        outputs = self._run(call, tokens, self.mask)
+        is_cached = bool(self._generation.later.pasts)
+        outputs = self._run(call, tokens if is_cached else self._tokens, self.mask)
+        self.others = [outputs[place] for place in call.others]
+        if not is_cached:
+            return outputs[call.logits][:, -tokens.shape[1] :]
         for cache in call.caches:
             # A merged decoder's cached branch gives empty tensors for the encoder's keys and values, which stay.
             if cache.present is not None and outputs[cache.present].size:

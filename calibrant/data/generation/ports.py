@@ -15,6 +15,7 @@ from calibrant.data.generation.spec import (
     DecoderCall,
     EncoderCall,
     Generation,
+    own_name,
 )
 from calibrant.errors import InputError
 from calibrant.graph.parts import Part
@@ -49,12 +50,13 @@ def generates(signature: Signature, dataset: Dataset) -> bool:
     caches = [port.name for port in signature.inputs if empty_cache(port)]
     if signature.parts or not (caches and dataset.token_ids):
         return bool(signature.parts)
-    has_logits = any("logit" in port.name.lower() or _scores_words(port) for port in signature.outputs[:1])
-    return has_logits and not dataset.has_values(caches)
+    return any(map(_scores_words, signature.outputs)) and not dataset.has_values(caches)
 
 
 def _scores_words(port: Port) -> bool:
-    return len(shape := port.shape or ()) == 3 and isinstance(shape[2], int) and shape[2] > WIDEST_STATE
+    """At each position: a classifier that is built on a decoder has logits too, and perhaps its caches."""
+    shape = (None,) * 3 if port.shape is None else port.shape
+    return len(shape) == 3 and ("logit" in port.name.lower() or (isinstance(shape[2], int) and shape[2] > WIDEST_STATE))
 
 
 def find_generation(
@@ -79,7 +81,8 @@ def find_generation(
         encoder=encoder,
         first=first,
         later=later,
-        logits=signature.outputs[first.logits].name.rpartition(".onnx:")[2],
+        logits=own_name(signature.outputs[first.logits].name),
+        others=tuple(own_name(signature.outputs[place].name) for place in first.others),
         start=_start(settings) if encoder else (),
         ends=_ids(settings.get("eos_token_id")),
         suppressed=_ids(settings.get("suppress_tokens")),
@@ -102,7 +105,8 @@ def _decoder(signature: Signature, part: Part, names_by_role: Mapping[str, Seque
         role: next((port.name for name, port in inputs.items() if plain_name(name) in names), None)
         for role, names in names_by_role.items()
     }
-    logits = outputs.get("logits", next(iter(outputs.values())))
+    scores = [place for place in outputs.values() if _scores_words(signature.outputs[place])]
+    logits = outputs.get("logits", next(iter(scores or outputs.values())))
     caches = _caches(inputs, {name: place for name, place in outputs.items() if place != logits})
     known = {*roles.values(), *(cache.past for cache in caches)}
     given = [port.name for port in inputs.values() if port.name not in known]
@@ -114,7 +118,11 @@ def _decoder(signature: Signature, part: Part, names_by_role: Mapping[str, Seque
             "Export it with `optimum-cli export onnx`, or give one file with --data of recorded feeds, caches included."
         )
     types = {port.name: port.dtype for port in inputs.values()}
-    return DecoderCall.model_validate(roles | {"caches": caches, "given": given, "types": types, "logits": logits})
+    # Some decoders hand back the encoder's output.
+    followed = {logits, outputs.get("encoder_last_hidden_state"), *(cache.present for cache in caches)}
+    others = [place for place in outputs.values() if place not in followed]
+    ports = {"caches": caches, "given": given, "types": types, "logits": logits, "others": others}
+    return DecoderCall.model_validate(roles | ports)
 
 
 def _caches(inputs: Mapping[str, Port], outputs: Mapping[str, int]) -> list[Cache]:

@@ -6,6 +6,11 @@ from calibrant.records import Record
 STEPS_AFTER_A_PROMPT, STEPS_AFTER_AN_ENCODER, STEPS_FOR_TEXT = 16, 48, 256
 
 
+def own_name(output: str) -> str:
+    """As its file has it, without the prefix of a folder's part."""
+    return output.rpartition(".onnx:")[2]
+
+
 class Cache(Record):
     """One tensor of keys or values."""
 
@@ -35,6 +40,8 @@ class DecoderCall(Record):
     types: dict[str, str]
     """The element type of each input."""
     logits: int
+    others: tuple[int, ...] = ()
+    """Outputs that no later step reads, such as a second head."""
 
     @property
     def pasts(self) -> list[str]:
@@ -52,7 +59,8 @@ class Generation(Record):
     later: DecoderCall
     """The calls without and with a past: the same, unless they are two files."""
     logits: str
-    """What the model's user calls them."""
+    others: tuple[str, ...] = ()
+    """What the model's user calls the first call's outputs."""
     start: tuple[tuple[int, ...], ...]
     """After an encoder, the tokens that the decoder begins with: for each place, those that it may choose from."""
     ends: tuple[int, ...]

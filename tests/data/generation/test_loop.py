@@ -28,11 +28,9 @@ def gate_rows(store, source, metric="auto", **settings):
     return Splits.get(store, split).gate
 
 
-def reference_of(store, source, metric="auto", **settings):
-    rows = gate_rows(store, source, metric, **settings)
-    return reference_outputs(
-        store, source=source, rows=rows, outputs=OutputOptions(), metric=MetricOptions(name=metric)
-    )
+def reference_of(store, source, metric="auto", kinds=(), **settings):
+    rows, outputs = gate_rows(store, source, metric, **settings), OutputOptions(kinds=dict(kinds))
+    return reference_outputs(store, source=source, rows=rows, outputs=outputs, metric=MetricOptions(name=metric))
 
 
 def session_of(store, graph):
@@ -76,6 +74,52 @@ def test_a_model_feeds_on_its_own_cache(store):
 
     prompt, steps = measure_fidelity(store, reference, forgetful, GateOptions()).deviations
     assert prompt.kl < 1e-6 and steps.kl > GateOptions().max_kl
+
+
+def with_second_head(weight):
+    def edit(text):
+        text = text.replace("=> (", f"=> (float[batch, n, {WIDTH}] value, ")
+        return text.replace("logits = ", f"value = MatMul(y, {weight}) logits = ")
+
+    return decoder(edit=edit)
+
+
+def test_damage_to_an_output_beside_the_logits_is_seen(store):
+    reference = reference_of(store, load(store, with_second_head("wq")))
+    damaged = session_of(store, load(store, with_second_head("wk")))
+    fidelity = measure_fidelity(store, reference, damaged, GateOptions())
+    prompt, value, steps = fidelity.deviations
+    assert max(prompt.kl, steps.kl) < 1e-6 and value.output == "value" and fidelity.budget_share > 1
+
+
+def test_the_jobs_kind_of_the_logits_holds_for_the_steps_too(store):
+    source = load(store, decoder())
+    reference = Reference.get(store, reference_of(store, source, kinds={"logits": "values", "present.0.key": "ignore"}))
+    assert [layout.kind for layout in reference.layouts] == ["values", "values", "ignore"]
+    with pytest.raises(InputError, match="Every output is set to `ignore`"):
+        reference_of(store, source, kinds={"logits": "ignore"})
+
+
+def test_a_classifier_with_caches_does_not_generate(store):
+    def pooled(text):
+        text = text.replace(f"float[batch, n, {WORDS}] logits", f"float[batch, {WORDS}] logits")
+        return text.replace(
+            "logits = MatMul(y, head)", "z = MatMul(y, head) logits = ReduceSum <keepdims = 0> (z, second)"
+        )
+
+    source = load(store, decoder(edit=pooled))
+    assert not generates(
+        signature_of(get_graph(store, source)), Dataset(store, store_dataset(store, source, prompts()))
+    )
+
+
+def test_a_prompt_that_fills_all_positions_is_scored_whole_and_still_has_cached_steps(store):
+    source = load(store, decoder())
+    reference = Reference.get(store, reference_of(store, source, "perplexity", n_positions=12))
+    prompt, steps, _ = next(reference.batches(store)).outputs
+    assert prompt.shape[1] == 12 and steps.shape[1] == 6
+    _, token = Dataset(store, reference.rows).workloads(session_of(store, source), None)
+    assert token.runs[0]["position_ids"].max() < 12
 
 
 def test_a_cache_that_is_not_what_its_name_says_is_refused(store):
