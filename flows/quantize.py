@@ -8,7 +8,7 @@ from calibrant.config.job import Job
 from calibrant.errors import CalibrantError, hiding_credentials
 from calibrant.flows import dag
 from calibrant.flows.cluster import for_each_model
-from calibrant.flows.ending import completed, failed
+from calibrant.flows.ending import completed, failed, naming_its_ending
 from calibrant.results import Result
 from calibrant.targets.pass_lists import pass_lists
 from calibrant.targets.table import load_target
@@ -40,6 +40,7 @@ def quantize_flow(job: Job) -> Result:
     """The job is no parameter of the flow run: Prefect would store it, with any credentials in its addresses."""
     ends: list[Result | CalibrantError] = []
 
+    @naming_its_ending
     @flow(name="calibrant", flow_run_name=lambda: job.name, description=run_job.__doc__, persist_result=False)
     def run() -> State[Any]:
         try:

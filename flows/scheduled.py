@@ -16,7 +16,7 @@ from prefect.states import Completed
 
 from calibrant.config.operations import RetentionOptions
 from calibrant.errors import GateError, InputError
-from calibrant.flows.ending import completed, failed, is_news
+from calibrant.flows.ending import completed, failed, is_news, naming_its_ending
 from calibrant.flows.serve.timetable import GC_FLOW, JOB_FLOW, load_scheduled_job, run_name
 from calibrant.imports import quick_imports
 from calibrant.results import Result
@@ -35,6 +35,7 @@ def _run_name() -> str:
     return run_name(deployment.name, flow_run.scheduled_start_time)
 
 
+@naming_its_ending
 @flow(name=JOB_FLOW, flow_run_name=_run_name, persist_result=False)
 def job_flow(job_file: str, home: str, force: bool = False) -> State[Any]:
     """Reads the job, its model and its data afresh. If any has changed: quantizes, registers and perhaps promotes."""

@@ -136,6 +136,7 @@ def _told(work: Callable[[], StepRecord], title: str, home: Path, maker: str) ->
         log.warning(printable(verdict.refusal))
         return Failed(name=GATE_FAILED, message=printable(verdict.refusal))
     is_reused = record.maker != maker
-    message = f"{describe(store, record)}, {'reused' if is_reused else f'in {progress.duration(record.seconds)}'}"
+    cost = "reused" if is_reused else f"in {progress.duration(record.seconds)}"
+    message = f"{title}: {describe(store, record)}, {cost}"
     # As JSON, since Prefect draws an edge for any object that two results share.
     return Completed(name=REUSED if is_reused else "Completed", message=message, data=record.model_dump_json())

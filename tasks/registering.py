@@ -58,7 +58,7 @@ def register(lineage: Lineage, model: str, target: str, *, after: State[None]) -
         progress.announce(lineage.task_run_name("register"))
         state = as_task(register_model, "register", lineage)(wait_for=[after], return_state=True)
         state.result()
-        run.published.append(state)
+        run.published[:] = [state if each is after else each for each in run.published]
 
     run.registrations[model, target] = start
 

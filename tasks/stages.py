@@ -38,7 +38,7 @@ def run_stage(lineage: Lineage, title: str, work: Callable[[], Made]) -> Made:
         if refusal := next((state for _, state in steps if state and state.is_failed()), None):
             return Failed(name=refusal.name, message=refusal.message)
         reused = sum(use.reused for use, _ in steps)
-        return Completed(message=f"{len(steps) - reused} steps run, {reused} reused")
+        return Completed(message=f"{lineage.task_run_name(title)}: {len(steps) - reused} run, {reused} reused")
 
     token = _work.set(attempt)
     try:

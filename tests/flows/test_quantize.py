@@ -209,7 +209,7 @@ def test_prefect_shows_the_true_graph_a_summary_and_a_link(tiny_run, prefect):
     assert len(parents["check-passes"]) == 2
 
     said = {run.name: run.state.message for run in runs}
-    assert said["plan"].startswith("2 layers") and said["inline-functions"].startswith("no change")
+    assert said["plan"].startswith("plan: 2 layers") and "no change" in said["inline-functions"]
     assert any(result.run_url in line for line in log) and any("2 static layers" in line for line in log)
     assert ending.is_completed() and ending.message.startswith("Passed") and str(job.out) in ending.message
     assert "Passed" in summary.data and f"({result.run_url})" in summary.data
