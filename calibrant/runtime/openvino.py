@@ -1,6 +1,8 @@
 """OpenVINO's CPU device, as a `Runtime`."""
 
 import os
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from calibrant.arrays import Array, Feeds
 from calibrant.errors import InputError
 from calibrant.records import Ref
+from calibrant.runtime.machine import thread_limit
 from calibrant.runtime.protocol import Kernel, Session
 from calibrant.store.objects import Store
 
@@ -35,16 +38,35 @@ def open_model(path: Path, threads: int, *, spin: bool) -> Session:
 def integer_kernels(store: Store, graph: Ref) -> list[Kernel]:
     kernels = []
     for node in _compile(store.path(graph), threads=1).get_runtime_model().get_ordered_ops():
-        facts = {key: value.astype(str) for key, value in node.get_rt_info().items()}
-        if facts["layerType"] in MULTIPLYING_LAYERS and facts["runtimePrecision"].lower() in ("i8", "u8"):
-            fused = facts["originalLayersNames"].split(",")
-            kernels.append(Kernel(facts["layerType"], (node.get_friendly_name(), *fused)))
+        is_integer = node.get_rt_info()["runtimePrecision"].astype(str).lower() in ("i8", "u8")
+        if is_integer and (kernel := _kernel(node)).op in MULTIPLYING_LAYERS:
+            kernels.append(kernel)
     return kernels
 
 
-def _compile(path: Path, threads: int) -> Any:
+def time_kernels(path: Path, feeds: Iterable[Feeds], threads: int) -> list[tuple[Kernel, float]]:
+    """Each kernel with its best seconds over these runs, by the performance counters."""
+    compiled = _compile(path, threads or thread_limit(), PERF_COUNT=True)
+    kernels = {node.get_friendly_name(): _kernel(node) for node in compiled.get_runtime_model().get_ordered_ops()}
+    request, best, sums = compiled.create_infer_request(), dict[str, float](), defaultdict[str, float](float)
+    for count, each in enumerate(feeds, 1):
+        request.infer(each)
+        for entry in request.profiling_info:
+            # A counter holds the mean of all runs so far, in whole microseconds. So this run took at most:
+            name, total = entry.node_name, entry.real_time.total_seconds() * count
+            seconds, sums[name] = total - sums[name] + count * 1e-6, total
+            best[name] = min(best.get(name, seconds), seconds)
+    return [(kernels[name], seconds) for name, seconds in best.items() if sums[name] and name in kernels]
+
+
+def _kernel(node: Any) -> Kernel:
+    kind, fused = (node.get_rt_info()[key].astype(str) for key in ("layerType", "originalLayersNames"))
+    return Kernel(kind, (node.get_friendly_name(), *fused.split(",")))
+
+
+def _compile(path: Path, threads: int, **more: object) -> Any:
     # At the default precision, as users load it: on some CPUs float layers then run in bfloat16 or float16.
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, **more}
     try:
         return ov.Core().compile_model(path, "CPU", settings)
     except RuntimeError as error:

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pydantic import Field
 
 from calibrant.data.dataset import Dataset
-from calibrant.graph.parts import open_in_runtime
+from calibrant.graph.parts import is_joined, open_in_runtime
 from calibrant.quant.calibrate.statistics import Statistics, get_ranges
 from calibrant.quant.emit.step import quantized_graph
 from calibrant.quant.plan.region import Region, integer_region
@@ -20,8 +20,9 @@ from calibrant.records import Ref
 from calibrant.runtime.contention import machine_is_busy
 from calibrant.runtime.protocol import Session
 from calibrant.search.eligibility import top_precisions
-from calibrant.search.profiling import Times, profile_layers
+from calibrant.search.profiling import Times, profile_in_openvino, profile_layers
 from calibrant.store.documents import Document
+from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
 from calibrant.targets.table import Target
 
@@ -81,14 +82,18 @@ def measure_costs(
     planned, seen, fitted = Plan.get(store, plan), Statistics.get(store, statistics), Fitted.get(store, fit)
     static = top_precisions(planned, fitted, STATIC)
     kernels = [layer for layer in planned.layers if static[layer.name] == STATIC]
-    if not target.style.names_kernels or not kernels:
+    # In OpenVINO only networks of Convs are profiled. Elsewhere, a count of multiplications says nearly as much.
+    in_openvino = target.runtime == "openvino" and not Dataset(store, rows).source.outputs
+    in_openvino &= any(layer.kind == "conv" for layer in kernels) and not is_joined(get_graph(store, graph))
+    if not (in_openvino or target.style.names_kernels) or not kernels:
         return counted_costs(planned, seen).put(store)
     workloads = Dataset(store, rows).workloads(lazily(store, graph), batch_size)
     # A large model loads much sooner with its own weights.
     plans = [dict.fromkeys(static, FLOAT) if workloads[1:] else top_precisions(planned, fitted, WEIGHTS), static]
     plans += [top_precisions(planned, fitted, BLOCKS8)] * bool(fitted.blocks)
+    profile = profile_in_openvino if in_openvino else profile_layers
     profiles = [
-        profile_layers(store, quantized_graph(store, graph, planned, fitted, precisions, target), workloads, threads)
+        profile(store, quantized_graph(store, graph, planned, fitted, precisions, target), workloads, threads)
         for precisions in plans
     ]
     sizes = [

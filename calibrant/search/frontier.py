@@ -87,7 +87,16 @@ class Predictor:
         # One huge layer, such as a language model's head, may cost far more time than the gate calls for.
         small = [move for move in moves if self.point(top | move).time < start.time * (1 + HUGE_MOVE)]
         paths = [self._path(start, each, lower) for each in ([moves] if len(small) == len(moves) else [small, moves])]
+        if lower == WEIGHTS:
+            paths.append(self._runs(top))
         return sorted([start, *(point for path in paths for point in path)], key=lambda point: -point.noise)
+
+    def _runs(self, top: Precisions) -> Iterator[Point]:
+        """Takes the first Convs to float compute, or the last. A run leaves 8 bits once; single layers do each time."""
+        convs = [name for name in self.convs if top[name] == STATIC]
+        for cut in range(1, len(convs)):
+            for run in (convs[:cut], convs[cut:]):
+                yield self.point(top | dict.fromkeys(run, WEIGHTS))
 
     def _path(self, point: Point, moves: list[Precisions], lower: Precision) -> Iterator[Point]:
         """Makes the moves that save most noise for their time first."""

@@ -1,14 +1,14 @@
-"""Times an emitted graph's layers with ONNX Runtime's profiler."""
+"""Times an emitted graph's layers with its runtime's profiler."""
 
 import json
 import re
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
@@ -16,14 +16,16 @@ from calibrant.arrays import Array, Feeds
 from calibrant.data.feed_source import Workload
 from calibrant.graph.parts import is_joined, open_parts
 from calibrant.graph.scopes import is_op, sole_reader, walk
-from calibrant.quant.spec.tags import layers_of
+from calibrant.quant.spec.tags import layers_of, tagged_names
 from calibrant.runtime.ort import open_graph, session_options
 from calibrant.runtime.protocol import Session
+from calibrant.store.graphs import put_graph
 from calibrant.store.objects import Store
 
 FEWEST_RUNS, MOST_RUNS, SECONDS = 2, 20, 0.5
 FUSED_ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh")
 LABEL = re.compile(r"<layer (\d+)>")
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,8 @@ def profile_layers(store: Store, model: ir.Model, workloads: Sequence[Workload],
 
         run, runs = open_parts(model, open_one), [0] * len(workloads)
         for current, workload in enumerate(workloads):
-            deadline = time.perf_counter() + SECONDS
-            while runs[current] < FEWEST_RUNS or (runs[current] < MOST_RUNS and time.perf_counter() < deadline):
-                for feeds in workload.runs:
+            for each in _repeated(workload.runs):
+                for feeds in each:
                     run(feeds)
                 runs[current] += 1
         events: list[list[Any]] = [[] for _ in workloads]
@@ -68,6 +69,27 @@ def profile_layers(store: Store, model: ir.Model, workloads: Sequence[Workload],
                 elif event["cat"] == "Node" and event["args"].get("op_name") not in ("If", "Loop", "Scan", None):
                     events[served[0]].append(event)
     return [_times(each, count, labels) for each, count in zip(events, runs, strict=True)]
+
+
+def profile_in_openvino(store: Store, model: ir.Model, workloads: Sequence[Workload], threads: int) -> list[Times]:
+    """It quantizes inside the kernel before, so that has no time of its own."""
+    from calibrant.runtime.openvino import MULTIPLYING_LAYERS, time_kernels
+
+    [workload], names, by_layer = workloads, tagged_names(model), defaultdict[str, float](float)
+    timed = time_kernels(store.path(put_graph(store, model)), _repeated(workload.runs[0]), threads)
+    for kernel, seconds in timed:
+        layers = {layer for name in kernel.names for layer in names.get(name, ())}
+        for layer in layers if kernel.op in MULTIPLYING_LAYERS else ():
+            by_layer[layer] += seconds / len(layers)
+    return [Times(sum(seconds for _, seconds in timed), dict(by_layer), 0)]
+
+
+def _repeated(item: Item) -> Iterator[Item]:
+    """As often as a profile needs."""
+    deadline = time.perf_counter() + SECONDS
+    for count in range(MOST_RUNS):
+        if count < FEWEST_RUNS or time.perf_counter() < deadline:
+            yield item
 
 
 def _times(events: list[Any], runs: int, labels: list[tuple[str, ...]]) -> Times:

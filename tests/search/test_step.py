@@ -184,7 +184,7 @@ def test_every_layer_that_cannot_be_static_has_its_reason(store):
         assert "never reached 1 layer" in emitted.coverage.notes[0]
 
 
-@pytest.mark.parametrize(("target", "timed"), [("ort-cpu", True), ("tensorrt", False)])
+@pytest.mark.parametrize(("target", "timed"), [("ort-cpu", True), ("openvino", True), ("tensorrt", False)])
 def test_costs_cover_each_kernel_and_are_timed_only_where_the_model_will_run(store, target, timed):
     model = graph_of((8, 8, 8), "a = Conv(x, w)  f = Flatten(a)  y = MatMul(f, v)", 2, w=(8, 8, 3, 3), v=(288, 8))
     engine = Engine(store, model, normal(16, 8, 8, 8), target=target)

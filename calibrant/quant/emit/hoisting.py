@@ -10,6 +10,7 @@ from calibrant.graph.constants import constant_of
 from calibrant.graph.edit import Editor
 from calibrant.graph.scopes import is_op, operand, producer_of, sole_reader, walk
 from calibrant.quant.plan.chain_rules import RULES, match, slots_read
+from calibrant.quant.spec.tags import layers_of, tag
 
 MOVES = ("move", "resize", "concat")
 
@@ -29,6 +30,10 @@ def _hoist(editor: Editor, quantize: ir.Node) -> list[ir.Node]:
     move = operand(steps[0]).producer()
     if move is None or dequantize is None or not all(sole_reader(operand(step)) for step in steps):
         return []
+    # OpenVINO folds these steps into the layer before them, whose own name is then lost.
+    for layer in layers_of(move):
+        for step in steps[:-1]:
+            tag(step, layer)
     kind = next((op.kind for op in match(move)), None)
     if kind not in MOVES:
         return []

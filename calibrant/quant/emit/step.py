@@ -12,6 +12,7 @@ from calibrant.quant.emit.blocks import HeldBlocks
 from calibrant.quant.emit.emitters import EMITTERS
 from calibrant.quant.emit.hoisting import hoist_quantization
 from calibrant.quant.emit.layers import Site, float_operator
+from calibrant.quant.emit.pooling import size_global_pools
 from calibrant.quant.emit.stacking import stack_siblings
 from calibrant.quant.emit.weights import HeldWeight, variant_for
 from calibrant.quant.emit.widths import widen_channels
@@ -43,6 +44,8 @@ def quantized_graph(
     store: Store, graph: Ref, plan: Plan, fitted: Fitted, precisions: Precisions, target: Target
 ) -> ir.Model:
     model = get_graph(store, graph)
+    if target.quantizes_early:
+        size_global_pools(model)
     _Rewriter(store, model, plan, fitted, precisions, target).rewrite()
     remove_dead_code(model, store)
     if target.style.names_kernels:

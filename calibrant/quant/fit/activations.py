@@ -116,15 +116,19 @@ def _best_solution(
     skips = not target.skip_factors and not context.skips.isdisjoint(group.slots)
     # A Conv pads with the zero point, and a clamp relies on it too: both need it to mean 0.
     padded = any(layer.window and layer.window.is_padded for layer in context.readers[first])
-    # A shift on a skip connection keeps its Add out of the Conv's kernel.
-    can_shift = options.channel_shifts and alone and not (padded or first in context.skips or first in context.clamps)
+    # A shift on a skip connection keeps its Add out of the Conv's kernel, and one before a pool keeps that in float.
+    unshifted = padded or first in context.skips or first in context.sides or first in context.clamps
+    # With a batch of one pixel, OpenVINO's Conv gives wrong results if it must quantize by channel.
+    fragile = not target.integer_chains and any(map(context.is_lone_pixel, group.slots))
+    can_shift = options.channel_shifts and alone and not (unshifted or fragile)
+    can_scale = options.channel_factors and not skips and (not fragile or (alone and variable.free_factors))
     gated = any(RULES[op.kind].pays_for_factors and op.inputs[0] in group.slots for op in context.chain_ops)
     candidates = []
     for shifted in (False, True) if can_shift else (False,):
         equalizer = Equalizer(members, readers, importance, symmetric=target.symmetric, shifted=shifted)
         price = 1 + WORTH_SHIFTS * (shifted and not variable.free_shifts)
         candidates.append((equalizer.flat(), price))
-        if options.channel_factors and group.size > 1 and not skips:
+        if can_scale and group.size > 1:
             price += WORTH_FACTORS * (alone and not variable.free_factors) + WORTH_GATE * gated
             candidates.append((equalizer.equalized(), price))
     return min(candidates, key=lambda candidate: candidate[0].error * candidate[1])[0]

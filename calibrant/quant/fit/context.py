@@ -5,7 +5,7 @@ from collections import defaultdict
 from calibrant.arrays import Floats
 from calibrant.config.quantization import FitOptions
 from calibrant.graph.constants import constant_of
-from calibrant.graph.scopes import values_by_name, walk
+from calibrant.graph.scopes import is_op, values_by_name, walk
 from calibrant.quant.calibrate.sampling import SampledValues
 from calibrant.quant.calibrate.statistics import Statistics, get_ranges, read_sample
 from calibrant.quant.fit.rounding import Bound
@@ -50,12 +50,19 @@ class FitContext:
                 each.writes: each.clamp for each in self.plan.layers if each.clamp and each.writes is not None
             }
         written = {layer.writes for layer in self.plan.layers if layer.writes is not None}
-        self._sides = side_inputs(self.plan, set(self.readers), written) if target.quantizes_early else set()
+        self.sides = side_inputs(self.plan, set(self.readers), written) if target.quantizes_early else set()
 
     def is_wanted(self, variable: int) -> bool:
         """Whether the variable was observed, and this target may hold it in 8 bits."""
-        is_held = self.target.integer_chains or bool(self.readers[variable]) or variable in self._sides
+        is_held = self.target.integer_chains or bool(self.readers[variable]) or variable in self.sides
         return is_held and variable in self.statistics.variables
+
+    def is_lone_pixel(self, variable: int) -> bool:
+        """Whether a row has one pixel of it, as inside squeeze-excite, and a Conv's kernel may quantize it."""
+        held = self.plan.variables[variable]
+        maker = self._values[held.value].producer()
+        is_one = held.axis == 1 and self.ranges[variable].count.sum() <= self.statistics.rows
+        return is_one and maker is not None and not is_op(maker, "GlobalAveragePool")
 
     def is_reached(self, layer: Layer) -> bool:
         """A layer in a branch that was never taken may read a value that was observed outside it."""

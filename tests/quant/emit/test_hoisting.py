@@ -58,3 +58,13 @@ def test_a_shortcut_and_the_conv_before_a_global_pool_write_8_bits(store, body, 
     emitted = engine_of(store, body).emit()
     assert float_convs(emitted) == in_float
     assert emitted.sqnr() > 30
+
+
+@pytest.mark.parametrize("activation", ["h = Relu(a)", "s = Sigmoid(a)  h = Mul(a, s)"])
+def test_a_conv_of_one_pixel_is_right_in_a_batch_of_one(store, activation):
+    sizes = np.geomspace(0.01, 1, 40, dtype=np.float32)[:, None, None]
+    weights = {"w": normal(40, 144, 1, 1) * sizes[:, None], "b": 30 * sizes.ravel(), "v": normal(16, 40, 1, 1) / sizes}
+    model = graph_of((144, 1, 1), f"a = Conv(x, w, b)  {activation}  y = Conv(h, v)", **weights)
+    engine = Engine(store, model, normal(128, 144, 1, 1), target="openvino")
+    run, rows = engine.emit().run, engine.data["x"][:2]
+    assert decibels(run({"x": rows[:1]})[0], run({"x": rows})[0][:1]) > 40
