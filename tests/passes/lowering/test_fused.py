@@ -11,8 +11,8 @@ from calibrant.store.objects import Store
 IMPORTS = ', "com.microsoft": 1'
 
 
-def assert_expands(store, text, *feeds, **constants):
-    model = rewritten(store, model_of(text, imports=IMPORTS, **constants), "expand-fused", *feeds)
+def assert_expands(store, text, *feeds, tolerance=1e-4, **constants):
+    model = rewritten(store, model_of(text, imports=IMPORTS, **constants), "expand-fused", *feeds, tolerance=tolerance)
     assert {node.domain for node in walk(model.graph)} == set(model.opset_imports) == {""}
 
 
@@ -85,7 +85,9 @@ def test_attention(tmp_path_factory, mask, is_causal, extra, is_scaled):
     operands = ", ".join(name if name in (*feeds, extra) else '""' for name in ("mask", "past", "bias"))
     body = f"y{', present' * (extra == 'past')} = com.microsoft.Attention<{attributes}>(x, w, b, {operands})"
     text = f"g ({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {body} }}"
-    assert_expands(store, text, feeds, w=(8, 24), b=(24,), bias=(1, 2, 7, 7))
+    # A query that sees only masked keys has scores near -10,000, where FP32's steps are a thousandth.
+    tolerance = 2e-3 if is_causal and mask in ("[m]", "[n,p]") else 1e-4
+    assert_expands(store, text, feeds, tolerance=tolerance, w=(8, 24), b=(24,), bias=(1, 2, 7, 7))
 
 
 @pytest.mark.parametrize(
