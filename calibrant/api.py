@@ -65,6 +65,7 @@ def check(
     label: str | None = None,
     metric: str | None = None,
     target: str | Sequence[str] | None = None,
+    max_size: float | str | None = None,
     out: Place | None = None,
     home: Place | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -74,7 +75,7 @@ def check(
 
     The arguments, the result and the errors are those of `quantize`.
     """
-    named = {"label": label, "metric": metric, "target": target, "out": out, "home": home}
+    named = {"label": label, "metric": metric, "target": target, "max_size": max_size, "out": out, "home": home}
     return _run({"model": model, "candidate": candidate, "data": data}, named, settings, check=check)
 
 

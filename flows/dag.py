@@ -228,6 +228,7 @@ def _gate(
         timing=timing,
         coverage=coverage,
         options=job.gate,
+        max_size=job.max_size,
     )
 
 

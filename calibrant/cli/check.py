@@ -20,6 +20,9 @@ def check(
     precision: Annotated[
         str | None, typer.Option("--precision", metavar="NAME", help="With any but auto, speed is only reported.")
     ] = None,
+    max_size: Annotated[
+        str | None, typer.Option("--max-size", metavar="SIZE", help="Fail above 90MB, say, or 0.2 of the source.")
+    ] = None,
     out: option.Out = None,
     home: Home = None,
     assignments: option.Assignments = None,
@@ -30,5 +33,6 @@ def check(
     Exit codes: 0 passed, 2 bad input, 3 the gate failed, 1 anything else.
     """
     named = {"data": data, "eval": evaluation, "label": label, "metric": metric, "target": target}
-    job = option.job_from(source, assignments, **named, candidate=candidate, precision=precision, out=out, home=home)
+    named |= {"candidate": candidate, "precision": precision, "max_size": max_size, "out": out}
+    job = option.job_from(source, assignments, **named, home=home)
     launch_and_print(job, as_json=as_json)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from calibrant.config.gate import GateOptions
+from calibrant.config.size import MaxSize, bytes_allowed
 from calibrant.data.generation.loop import STEP_LOGITS
 from calibrant.evaluate.accumulator import decibels
 from calibrant.evaluate.error_budget import fidelity_checks
@@ -68,13 +69,16 @@ def judge(
     coverage: Ref,
     options: GateOptions,
     in_use: Ref | None = None,
+    max_size: MaxSize | None = None,
 ) -> Ref:
     measured, timed, covered = Accuracy.get(store, accuracy), Timing.get(store, timing), Coverage.get(store, coverage)
     used = [in_use_check(InUse.get(store, in_use), measured.deviations, options)] if in_use else []
     checks = [*accuracy_checks(measured, options), *used, _share_check(covered, options), *_speed_checks(timed)]
+    sizes = model_bytes(store, source), model_bytes(store, emitted)
+    if max_size is not None:
+        checks.append(_size_check(*sizes, max_size))
     failed = {check.name for check in checks if check.is_failure}
     at_fault = layers_at_fault(covered, Depth.get(store, depth)) if depth and failed & INACCURATE else ()
-    sizes = model_bytes(store, source), model_bytes(store, emitted)
     return Verdict(
         passed=not failed,
         checks=tuple(checks),
@@ -142,6 +146,11 @@ def _share_check(coverage: Coverage, options: GateOptions) -> Check:
     if coverage.integer_multiply_share is not None:
         message += f"; {coverage.integer_multiply_share:.1%} of multiplications are in integers"
     return Check(name="int8_share", passed=coverage.int8_weight_share >= options.min_int8_share, message=message)
+
+
+def _size_check(before: int, after: int, max_size: MaxSize) -> Check:
+    most = bytes_allowed(max_size, before)
+    return Check(name="size", passed=after <= most, message=f"the ONNX files take {after:,} bytes (at most {most:,})")
 
 
 def _speed_checks(timing: Timing) -> Iterator[Check]:

@@ -21,7 +21,9 @@ def layer(name, precision="static", sensitivity=None, reason=""):
     return LayerResult(name=name, precision=precision, sensitivity=sensitivity, reason=reason, **facts)
 
 
-def verdict_on(trial, weights=None, *, layers=None, share=1, speedup=2, min_speedup=1, depth=None, **settings):
+def verdict_on(
+    trial, weights=None, *, layers=None, share=1, speedup=2, min_speedup=1, depth=None, max_size=None, **settings
+):
     store, weights = trial.store, weights or {}
     speed = Speed(base_ms=speedup, other_ms=1, speedup=speedup, noise=0.05, scatter=0.02)
     timing = Timing(speed=speed, min_speedup=min_speedup, runtime="onnxruntime", machine="", threads=0, shapes={})
@@ -35,7 +37,9 @@ def verdict_on(trial, weights=None, *, layers=None, share=1, speedup=2, min_spee
     }
     refs = {name: document.put(store) for name, document in measured.items()}
     emitted, options = trial.with_weights(**weights), GateOptions(**settings)
-    return Verdict.get(store, judge(store, source=trial.source, emitted=emitted, options=options, **refs))
+    return Verdict.get(
+        store, judge(store, source=trial.source, emitted=emitted, options=options, max_size=max_size, **refs)
+    )
 
 
 def failed(verdict):
@@ -55,6 +59,8 @@ def trial(store):
         ({"share": 0.5}, set()),
         ({"share": 0.49}, {"int8_share"}),
         ({"share": 0.49, "min_int8_share": 0.4}, set()),
+        ({"max_size": 1}, set()),
+        ({"max_size": 0.9}, {"size"}),
         ({"speedup": 0.98}, set()),
         ({"speedup": 0.96}, {"speed"}),
         ({"speedup": 0.1, "min_speedup": 0}, set()),
