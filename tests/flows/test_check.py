@@ -14,11 +14,12 @@ UNTIMED = {"gate.min_speedup": 0, "gate.timing.seconds": 0.01}
 
 
 def test_another_quantizer_s_file_is_judged_on_all_rows(prefect, home, tmp_path):
-    job = write_tiny_job(tmp_path, out="served.onnx", home=home, **{"registry.name": "tiny"})
+    job = write_tiny_job(tmp_path, out="served.onnx", max_size=0.5, home=home, **{"registry.name": "tiny"})
     quantize_dynamic(tmp_path / "model.onnx", tmp_path / "theirs.onnx", reduce_range=True)
     done = command("check", job, "theirs.onnx", "--json", cwd=tmp_path)
     assert done.code == 0, done.stderr
     result = done.json
+    assert "size" in [check["name"] for check in result["checks"]]
     assert (result["metrics"]["gate_rows"], result["metrics"]["int8_weight_share"]) == (200, 1)
     # A job file's destinations are those of its own result.
     assert (result["out"], result["registration"], (tmp_path / "served.onnx").exists()) == (None, None, False)
@@ -36,9 +37,10 @@ def test_a_multi_label_model_with_shifted_logits_fails_from_python(prefect, home
     bias = shifted.graph.initializer[-1]
     bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) - np.float32(20), bias.name))
     with pytest.raises(calibrant.GateError, match="nats through a sigmoid") as refusal:
-        calibrant.check(tmp_path / "model.onnx", shifted, tiny_samples(16), home=home, settings=UNTIMED)
+        calibrant.check(tmp_path / "model.onnx", shifted, tiny_samples(16), max_size=0.5, home=home, settings=UNTIMED)
     assert {check.name for check in refusal.value.result.checks if check.is_failure} == {
         "kl",
         "ruined_row",
         "int8_share",
+        "size",
     }
