@@ -26,7 +26,8 @@ Eval = Annotated[str | None, _option("--eval", "EVAL", "Samples for the gate. De
 Label = Annotated[str | None, _option("--label", "COLUMN", "The column of labels. Default: the one named label.")]
 Metric = Annotated[str | None, _option("--metric", "NAME", f"One of {METRIC_NAMES}.")]
 Targets = Annotated[
-    list[str] | None, _option("--target", "NAME", "ort-cpu (the default), openvino or tensorrt. Repeat it for several.")
+    list[str] | None,
+    _option("--target", "NAME", "ort-cpu (the default), openvino, openvino-fp32 or tensorrt. Repeat it for several."),
 ]
 Precision = Annotated[
     str | None,

@@ -43,9 +43,16 @@ def _added_noise(depth: Depth) -> dict[str, float]:
 
 
 def advise(
-    failed: set[str], at_fault: Sequence[str], accuracy: Accuracy, coverage: Coverage, options: GateOptions
+    failed: set[str],
+    at_fault: Sequence[str],
+    accuracy: Accuracy,
+    coverage: Coverage,
+    options: GateOptions,
+    runtime: str,
 ) -> Iterator[str]:
     """A file that Calibrant did not plan has no layers."""
+    if failed & INACCURATE and runtime == "openvino":
+        yield "On some CPUs OpenVINO runs float layers in 16 bits. To rule that out, use --target openvino-fp32."
     if failed & INACCURATE and any(layer.precision.bits == 4 for layer in coverage.layers):
         yield _for_four_bits(accuracy, options)
     elif failed & INACCURATE:

@@ -91,7 +91,7 @@ def judge(
         changed_rows=measured.changed_rows,
         changed_places=measured.changed_places,
         layers_at_fault=at_fault,
-        advice=tuple(advise(failed, at_fault, measured, covered, options)),
+        advice=tuple(advise(failed, at_fault, measured, covered, options, timed.runtime)),
         notes=(*measured.notes, *covered.notes),
         accuracy=accuracy,
         timing=timing,

@@ -26,8 +26,8 @@ except ModuleNotFoundError as error:
 MULTIPLYING_LAYERS = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNCell", "RNNSeq"})
 
 
-def open_model(path: Path, threads: int, *, spin: bool) -> Session:
-    request = _compile(path, threads).create_infer_request()
+def open_model(path: Path, threads: int, *, spin: bool, **settings: object) -> Session:
+    request = _compile(path, threads, **settings).create_infer_request()
 
     def run(feeds: Feeds) -> list[Array]:
         return [np.asarray(output) for output in request.infer(feeds).to_tuple()]
@@ -35,9 +35,9 @@ def open_model(path: Path, threads: int, *, spin: bool) -> Session:
     return run
 
 
-def integer_kernels(store: Store, graph: Ref) -> list[Kernel]:
+def integer_kernels(store: Store, graph: Ref, **settings: object) -> list[Kernel]:
     kernels = []
-    for node in _compile(store.path(graph), threads=1).get_runtime_model().get_ordered_ops():
+    for node in _compile(store.path(graph), threads=1, **settings).get_runtime_model().get_ordered_ops():
         is_integer = node.get_rt_info()["runtimePrecision"].astype(str).lower() in ("i8", "u8")
         if is_integer and (kernel := _kernel(node)).op in MULTIPLYING_LAYERS:
             kernels.append(kernel)

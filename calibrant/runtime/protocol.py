@@ -12,7 +12,11 @@ if TYPE_CHECKING:  # `calibrant plan` reads this module, and must not wait for N
     from calibrant.arrays import Array, Feeds
 
 # Imported only when a target asks for one, as it may be an extra.
-RUNTIMES = {"onnxruntime": "calibrant.runtime.ort", "openvino": "calibrant.runtime.openvino"}
+RUNTIMES = {
+    "onnxruntime": "calibrant.runtime.ort",
+    "openvino": "calibrant.runtime.openvino",
+    "openvino-fp32": "calibrant.runtime.openvino_fp32",
+}
 Session = Callable[["Feeds"], list["Array"]]
 
 

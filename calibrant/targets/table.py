@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 from json import dumps
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import yaml
 from pydantic import Field, ValidationError, model_validator
@@ -83,11 +83,18 @@ def target_names() -> tuple[str, ...]:
     return tuple(sorted(table.name.removesuffix(".yaml") for table in _TABLES.iterdir()))
 
 
-def load_target(name: str) -> Target:
+def _read_table(name: str) -> dict[str, Any]:
     if name not in target_names():
         raise InputError(f"There is no target {name!r}. Choose one of: {', '.join(target_names())}.")
+    return dict(yaml.safe_load((_TABLES / f"{name}.yaml").read_text("utf-8")))
+
+
+def load_target(name: str) -> Target:
+    keys = _read_table(name)
+    if like := keys.pop("like", None):
+        keys = _read_table(like) | keys
     try:
-        return Target(name=name, **yaml.safe_load((_TABLES / f"{name}.yaml").read_text("utf-8")))
+        return Target(name=name, **keys)
     except ValidationError as error:
         first = error.errors()[0]
         cause = ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])

@@ -8,6 +8,7 @@ from support.gate import normal, put_text
 
 from calibrant.errors import InputError
 from calibrant.runtime.protocol import RUNTIMES, load_runtime, open_model
+from calibrant.targets.table import load_target
 
 QUANTIZED = """q = QuantizeLinear(x, s, u) d = DequantizeLinear(q, s, u) w = DequantizeLinear(wq, s, i)
     [dense] h = MatMul(d, w)"""
@@ -36,6 +37,13 @@ def test_openvino_runs_at_the_precision_that_its_users_get(store):
     feeds = {"x": normal(3, 128)}
     theirs = load_runtime("openvino").ov.Core().compile_model(path, "CPU")(feeds)[0]
     np.testing.assert_allclose(open_model(path, "openvino")(feeds)[0], theirs, atol=1e-4)
+
+
+def test_a_target_holds_openvino_to_fp32(store):
+    path = store.path(put_text(store, "g (float[N,128] x) => (float[N,128] z) { z = MatMul(x, wf) }", wf=WEIGHTS["wf"]))
+    x, target = normal(3, 128), load_target("openvino-fp32")
+    np.testing.assert_allclose(open_model(path, target.runtime)({"x": x})[0], x @ WEIGHTS["wf"], atol=1e-4)
+    assert target.skips_passes == load_target("openvino").skips_passes
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)

@@ -84,7 +84,7 @@ def test_ort_gets_standard_operators_alone(store, make):
 
 
 def test_an_unknown_target_is_refused_with_the_known_ones():
-    with pytest.raises(InputError, match="openvino, ort-cpu, tensorrt"):
+    with pytest.raises(InputError, match="openvino, openvino-fp32, ort-cpu, tensorrt"):
         load_target("tpu")
 
 
