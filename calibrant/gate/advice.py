@@ -62,6 +62,8 @@ def advise(
         for layer in sorted(kept, key=lambda layer: -layer.weights)[:3]:
             yield f"{layer.name} keeps {layer.weights:,} weights in float: {layer.reason.rstrip('.')}."
         yield "To accept a model with more float weights, lower gate.min_int8_share."
+    if "size" in failed:
+        yield "Raise --max-size, or let `calibrant run --max-size` make the most accurate model that fits."
     if "speed" in failed:
         yield (
             "Set gate.timing.batch_size and gate.timing.threads to what you serve, and run on a quiet machine. "
