@@ -16,7 +16,7 @@ from calibrant.tasks import publishing, registering
 from calibrant.tasks.job_run import JobRun, open_job_run
 from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.steps import Steps
-from calibrant.tasks.summary import summarize
+from calibrant.tasks.summary import summarize, update_summary
 from calibrant.tasks.tracked_run import TrackedRuns
 
 
@@ -27,10 +27,13 @@ def run_job(job: Job) -> Result:
             try:
                 for_each_model(run, quantize_model)
                 registering.register_all(run)
-                run.require_passed()
-                publishing.write_outputs(run)
             finally:
-                summarize(run)
+                # Before the files, so that a Prefect server that has gone fails the run while `out` is as it was.
+                summary = summarize(run)
+            run.require_passed()
+            publishing.write_outputs(run)
+            if summary and job.out:
+                update_summary(run, summary)
         except Exception as error:
             raise run.failure(error) from error
         return run.result()

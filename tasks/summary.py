@@ -1,8 +1,12 @@
 """How a run ended, for Prefect's UI."""
 
 import re
+from typing import cast
+from uuid import UUID
 
+from prefect import get_client
 from prefect.artifacts import create_markdown_artifact
+from prefect.client.schemas.actions import ArtifactUpdate
 
 from calibrant.errors import printable
 from calibrant.report.markdown import as_text
@@ -17,10 +21,18 @@ def headline(outcome: Outcome) -> str:
     return printable(" ".join([verdict, *_places(outcome)]))
 
 
-def summarize(run: JobRun) -> None:
-    if run.outcomes:
-        key = re.sub(r"[^a-z0-9]+", "-", f"summary {run.job.name}".lower()).strip("-")
-        create_markdown_artifact("\n\n".join(map(_markdown, run.result().outcomes)), key)
+def summarize(run: JobRun) -> UUID | None:
+    key = re.sub(r"[^a-z0-9]+", "-", f"summary {run.job.name}".lower()).strip("-")
+    return cast(UUID, create_markdown_artifact(_page(run), key)) if run.outcomes else None
+
+
+def update_summary(run: JobRun, summary: UUID) -> None:
+    with get_client(sync_client=True) as client:
+        client.update_artifact(summary, ArtifactUpdate(data=_page(run)))
+
+
+def _page(run: JobRun) -> str:
+    return "\n\n".join(map(_markdown, run.result().outcomes))
 
 
 def _places(outcome: Outcome) -> list[str]:
