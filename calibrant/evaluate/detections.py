@@ -26,6 +26,8 @@ FULL_OVERLAP = 0.95
 HIGHEST_CUT = 0.8
 # An image is ruined when it loses this share of its boxes, and at least so many.
 RUINED_SHARE, RUINED_BOXES = 0.75, 5
+# A near tie in NMS swaps one box for another, however alike the models. One is forgiven if scores are this close.
+TIED_BOXES, TIED_NOISE = 2, 1e-3
 # The smooth error is of an image's best lines, less the share of a list's that NMS or TopK may have swapped.
 SMOOTH_LINES, SWAPPED = 64, 0.1
 # With these weights it is near the SQNR limit's 0.01 where the agreement is near its own.
@@ -75,9 +77,11 @@ class DetectionAccumulator:
         head, tallies, sums = self._head, np.array(self._tallies), np.array(self._sums)
         total = tallies.sum(0)
         ruin = tallies[:, LOST] / np.maximum(RUINED_SHARE * tallies[:, WEIGHT], RUINED_BOXES)
+        scores = _values(self._names[head.box.output], sums[:, 0])
+        tie = min(tallies[:, LOST].max(), TIED_BOXES) if sums[:, 0].any() and scores.noise < TIED_NOISE else 0
         found = {
             "kind": "detections",
-            "agreement": 1 - total[LOST] / max(total[WEIGHT], FEWEST_BOXES),
+            "agreement": 1 - (total[LOST] - tie) / max(total[WEIGHT], FEWEST_BOXES),
             "boxes": int(total[FOUND]),
             "smooth_noise": self._smooth_noise(),
             "not_finite_rows": tuple(np.compress(tallies[:, NOT_FINITE] > 0, self._rows).tolist()),
@@ -94,7 +98,7 @@ class DetectionAccumulator:
             )
             for at, columns in enumerate(head.extras, 1)
         ]
-        return [_values(self._names[head.box.output], sums[:, 0]).model_copy(update=found), *extras]
+        return [scores.model_copy(update=found), *extras]
 
     def _fits(self, expected: Sequence[Array], actual: Sequence[Array]) -> bool:
         """Only a list may have another length, and then the same in all its outputs."""

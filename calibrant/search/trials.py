@@ -25,7 +25,7 @@ FEWEST_ROWS = 16
 CLEAR = 3
 RACE_SECONDS = 0.6
 # A few boxes are a rough measure, so the gate's limit on them is wide. Quantizing may use this share of it.
-DETECTION_SHARE = 1 / 4
+DETECTION_SHARE = 1 / 3
 
 
 class Trials:
@@ -95,11 +95,11 @@ class Trials:
         )
 
     def _aim_for_detections(self) -> float:
-        """What the runtime itself loses, as OpenVINO does in bfloat16, is no plan's fault. Nor is one near tie."""
+        """What the runtime itself loses, as OpenVINO does in bfloat16, is no plan's fault."""
         source = open_in_runtime(self._store, self._store.path(self._stored.source), self._target.runtime)
         deviations = measure_fidelity(self._store, self._reference, source, self._gate).deviations
         found = next(each for each in deviations if each.kind == "detections")
-        own = max(1 - found.agreement, 0) + 1 / (found.boxes or 1)
+        own = max(1 - found.agreement, 0)
         allowed = 1 - self._gate.min_detection_agreement
         return 1 - min(allowed, DETECTION_SHARE * allowed + own / self._margin)
 

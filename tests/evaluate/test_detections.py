@@ -69,6 +69,20 @@ def test_the_order_of_a_list_is_free_but_repeats_are_not(store, ending):
     assert judge.failures(lambda output, _: output[..., None]) == {"shape"}
 
 
+def test_one_near_tie_is_forgiven_only_to_a_model_that_is_otherwise_close(store):
+    def swapping(images, factor=1):
+        def damage(output, feeds):
+            output[0, :4] += 30 * any(np.array_equal(feeds["x"][0], image) for image in images)
+            output[:, 4] *= factor
+            return output
+
+        return damage
+
+    judge = Judge(store, "nms", IMAGES[:8])
+    assert not judge.failures(swapping(IMAGES[:1]))
+    assert judge.failures(swapping(IMAGES[:3])) == judge.failures(swapping(IMAGES[:1], 1.05)) == {"detections"}
+
+
 def test_new_faint_boxes_count_where_fp32_is_sure_of_all_its_own(store):
     judge, invented = Judge(store, "nms"), np.array([[0, 40, 9, 60, 0.38, 1]], np.float32)
     assert "detections" in judge.failures(lambda output, _: np.concatenate([output, invented]))
