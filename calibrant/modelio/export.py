@@ -40,14 +40,14 @@ def write_model(store: Store, ref: Ref, out: Path) -> list[Path]:
 
 
 def model_bytes(store: Store, ref: Ref) -> int:
-    """The size of the ONNX files and weights that `write_model` writes."""
+    """The size of the ONNX files and weights that `write_model` writes, but for a merged decoder's branches."""
     folder = stored_folder(store, ref)
     files = _folder_layout(store, ref, folder) if folder else _file_layout(store, ref, "model.onnx")
     return sum(map(size_of, files.values()))
 
 
 def _write_folder(store: Store, ref: Ref, folder: StoredFolder, out: Path) -> list[Path]:
-    files = _folder_layout(store, ref, folder)
+    files = _folder_layout(store, ref, folder, with_branches=True)
     files |= {name: [store.path(file)] for name, file in folder.companions.items()}
     with staging_beside(out) as staged:
         for name, pieces in files.items():
@@ -58,9 +58,11 @@ def _write_folder(store: Store, ref: Ref, folder: StoredFolder, out: Path) -> li
     return [out / name for name in files]
 
 
-def _folder_layout(store: Store, ref: Ref, folder: StoredFolder) -> dict[str, list[Piece]]:
+def _folder_layout(
+    store: Store, ref: Ref, folder: StoredFolder, *, with_branches: bool = False
+) -> dict[str, list[Piece]]:
     files: dict[str, list[Piece]] = {}
-    for file, graph in folder.graphs(get_graph(store, ref)).items():
+    for file, graph in folder.graphs(get_graph(store, ref), with_branches=with_branches).items():
         path = PurePosixPath(file)
         layout = _layout(store, to_proto(graph), path.name, f"{path.name}_data", apart=file in folder.weights_apart)
         files |= {str(path.with_name(name)): pieces for name, pieces in reversed(layout.items())}

@@ -33,10 +33,11 @@ class StoredFolder(Record):
         text = model.metadata_props.get(FOLDER)
         return StoredFolder.model_validate_json(text) if text else None
 
-    def graphs(self, model: ir.Model) -> dict[str, ir.Model]:
-        """Each ONNX file's."""
+    def graphs(self, model: ir.Model, *, with_branches: bool = False) -> dict[str, ir.Model]:
+        """Each ONNX file's. A loader reads a merged decoder or the files of its branches, never both."""
         by_name = split(model) if is_joined(model) else {PurePosixPath(self.models[0]).name: model}
-        branches = {file: branch_of(by_name[MERGED], signature) for file, signature in self.branches.items()}
+        signatures = self.branches if with_branches else {}
+        branches = {file: branch_of(by_name[MERGED], signature) for file, signature in signatures.items()}
         return {file: by_name[PurePosixPath(file).name] for file in self.models} | branches
 
 

@@ -42,7 +42,7 @@ def test_the_result_is_a_folder_of_quantized_files(runs):
     written = contents(result.out)
     assert written.keys() == {ENCODER, MERGED, DECODER, WITH_PAST, "config.json", "README.md", RECEIPT}
     assert written["README.md"] == b"second"
-    assert result.metrics["size_int8_bytes"] == sum(len(written[name]) for name in written if name.endswith(".onnx"))
+    assert result.metrics["size_int8_bytes"] == len(written[ENCODER]) + len(written[MERGED])
     assert any("encoder_model_quantized.onnx" in note for note in result.notes)
     for name in (ENCODER, DECODER, WITH_PAST):
         onnx.checker.check_model(result.out / name, full_check=True)

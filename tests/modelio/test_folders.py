@@ -12,7 +12,7 @@ from support.graphs import after_passes, assert_same_outputs, outputs_of, random
 from calibrant.errors import InputError
 from calibrant.modelio.destination import check_destination
 from calibrant.modelio.export import model_bytes, write_model
-from calibrant.modelio.folder_files import DECODER, RECEIPT, WITH_PAST
+from calibrant.modelio.folder_files import DECODER, ENCODER, MERGED, RECEIPT, WITH_PAST
 from calibrant.modelio.load import load_model, load_notes
 from calibrant.modelio.locate import model_files, sibling
 from calibrant.store.graphs import get_graph
@@ -31,7 +31,7 @@ def test_each_file_comes_back_with_its_own_ports_and_results(store, tmp_path):
     graph = after_passes(store, load_model(store, source))
     write_model(store, graph, out)
     assert contents(out).keys() == {*contents(source), RECEIPT}
-    assert model_bytes(store, graph) == sum(file.stat().st_size for file in out.glob("*.onnx"))
+    assert model_bytes(store, graph) == sum((out / name).stat().st_size for name in (ENCODER, MERGED))
     for file in source.glob("*.onnx"):
         old, new = onnx.load(file), onnx.load(out / file.name)
         onnx.checker.check_model(new, full_check=True)
