@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import soundfile
@@ -22,6 +22,8 @@ MAX_CHANNELS = 8
 _CUT_SHORT = re.compile(r"\ndata : (\d+) \(should be|lacks an end-of-stream bit.\nOgg: Junk after")
 # Programs that write to a pipe state a length from here up.
 _UNKNOWN_LENGTH = 0x7FFF0000
+# Two frames: encoders differ on whether the first one counts.
+_MP3_SLACK = 2304
 
 
 def read_clip(cell: Any, rate: int, window: int) -> Iterator[Array]:
@@ -56,17 +58,30 @@ def _blocks(cell: Any, seconds: float) -> Iterator[tuple[Array, int]]:
         with ExitStack() as stack:
             # Opened here, so that a file that may not be read is not called damaged.
             content = io.BytesIO(source) if isinstance(source, bytes) else stack.enter_context(Path(source).open("rb"))
+            is_counted = _counts_frames(content)
             file = stack.enter_context(soundfile.SoundFile(content))
             if (stated := _CUT_SHORT.search(file.extra_info)) and int(stated[1] or 0) < _UNKNOWN_LENGTH:
                 raise soundfile.SoundFileError("it is cut short")
             step = _block_length(file.samplerate, file.channels, seconds)
             while len(block := file.read(step, "float32", always_2d=True)):
                 yield block, file.samplerate
+            if is_counted and file.frames - file.tell() > _MP3_SLACK:
+                raise soundfile.SoundFileError("it is cut short")
     except soundfile.SoundFileError as error:
         path = cell.get("path") if isinstance(cell, Mapping) else cell
         name = f" {os.fspath(path)}" if isinstance(path, str | PurePath) else ""
         reason = str(getattr(error, "error_string", error)).rstrip(".")
         raise CellError(f"the clip{name} is damaged, or is no WAV, FLAC, MP3 or OGG ({reason})") from None
+
+
+def _counts_frames(content: BinaryIO) -> bool:
+    """Whether it is an MP3 whose first frame states its length. That of any other MP3 is only a guess."""
+    start = content.read(10)
+    tag = 10 + sum(byte << 7 * place for place, byte in enumerate(start[:5:-1])) if start[:3] == b"ID3" else 0
+    content.seek(tag)
+    frame = content.read(48)
+    content.seek(0)
+    return re.match(rb"\xff.{12,37}(Xing|Info)", frame, re.DOTALL) is not None
 
 
 def _block_length(rate: Any, channels: int, seconds: float) -> int:

@@ -37,6 +37,9 @@ class Labels:
 
     def read(self, cell: Any, place: Callable[[], str]) -> Array | None:
         if is_blank(cell):
+            if self.ragged == "text":
+                # Taken for silence, a missing one would count all that was heard as errors of both models.
+                raise CellError("the transcript is empty. Write it, or leave the row out")
             return None
         if self.ragged:
             return np.frombuffer(json.dumps(_RAGGED[self.ragged](cell)).encode(), np.uint8)

@@ -34,7 +34,9 @@ class TextEncoder:
         if path is None:
             raise InputError(
                 "The data is text, and there is no tokenizer.json beside the model. Put it there, "
-                "or name it with --set reading.tokenizer=FILE (or hf://owner/repo)."
+                "or name it with --set reading.tokenizer=FILE (or hf://owner/repo). Transformers makes one of most "
+                "SentencePiece models: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER). "
+                "For others, such as Marian's, give rows of input_ids."
             )
         self._roles, self._options = roles, options
         try:

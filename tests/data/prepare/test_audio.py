@@ -112,12 +112,25 @@ def test_clips_come_in_tables_and_from_python(store, clips, form):
     np.testing.assert_allclose(rows_of(open_dataset(store, WAVE, data, audio=PLAIN))[0], tone(), atol=1e-4)
 
 
-@pytest.mark.parametrize(("suffix", "kept"), [("wav", 0.5), ("flac", 0.5), ("ogg", 0.5), ("mp3", 0), ("wav", 0)])
+@pytest.mark.parametrize(
+    ("suffix", "kept"), [("wav", 0.5), ("flac", 0.5), ("ogg", 0.5), ("mp3", 0.5), ("mp3", 0), ("wav", 0)]
+)
 def test_a_damaged_clip_is_named(store, clips, suffix, kept):
     path = save(clips / f"bad.{suffix}", np.random.default_rng(0).uniform(-1, 1, 48000))
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(InputError, match=rf"bad\.{suffix}.* is damaged"):
         open_dataset(store, WAVE, clips, audio=PLAIN)
+
+
+def test_an_mp3_is_cut_short_only_if_it_states_its_length(store, clips):
+    path = save(clips / "a.mp3", np.random.default_rng(0).uniform(-1, 1, 48000))
+    content, tag = path.read_bytes(), b"ID3\3\0\0\0\0\1\0" + bytes(128)
+    path.write_bytes(tag + content[: len(content) // 2])
+    with pytest.raises(InputError, match="cut short"):
+        open_dataset(store, WAVE, clips, audio=PLAIN)
+    for whole in (tag + content, content.replace(b"Xing", bytes(4))):
+        path.write_bytes(whole)
+        assert len(open_dataset(store, WAVE, clips, audio=PLAIN)) == 1
 
 
 def test_long_clips_are_cut_into_windows_up_to_the_limit(store, clips):

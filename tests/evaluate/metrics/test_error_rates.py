@@ -45,6 +45,11 @@ def test_the_loss_is_a_share_of_the_words_that_fp32_gets_right(heard):
     assert heard([right] * 10 + [fragile] * 10).accuracy(w=HEARS_D_AS_C).metric.loses_more_than(0.01)
 
 
+def test_an_empty_transcript_is_named_in_the_first_row_too(heard):
+    with pytest.raises(InputError, match=r"row 0.*the transcript is empty"):
+        heard([("A", ""), *[("A", "a")] * 16])
+
+
 def test_a_ctc_model_needs_its_own_vocabulary(heard, tmp_path):
     (tmp_path / "vocab.json").write_text('{"<pad>": 0, "Z": 6}')
     with pytest.raises(InputError, match="has 7 symbols"):
