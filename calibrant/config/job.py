@@ -65,7 +65,7 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _one_way_to_choose(self) -> Self:
-        if self.max_size is not None and self.precision != "auto":
+        if self.max_size is not None and self.precision != "auto" and not self.candidate:
             raise ValueError("`max_size` chooses each layer's precision, so leave `precision` out")
         return self
 
