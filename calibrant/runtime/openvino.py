@@ -45,8 +45,11 @@ def integer_kernels(store: Store, graph: Ref, **settings: object) -> list[Kernel
 
 
 def time_kernels(path: Path, feeds: Iterable[Feeds], threads: int) -> list[tuple[Kernel, float]]:
-    """Each kernel with its best seconds over these runs, by the performance counters."""
-    compiled = _compile(path, threads or thread_limit(), PERF_COUNT=True)
+    """Each kernel with its best seconds over these runs, by the performance counters.
+
+    Float layers are held to FP32. In 16 bits they would look as cheap as integers, and their error would go unpriced.
+    """
+    compiled = _compile(path, threads or thread_limit(), PERF_COUNT=True, INFERENCE_PRECISION_HINT="f32")
     kernels = {node.get_friendly_name(): _kernel(node) for node in compiled.get_runtime_model().get_ordered_ops()}
     request, best, sums = compiled.create_infer_request(), dict[str, float](), defaultdict[str, float](float)
     for count, each in enumerate(feeds, 1):

@@ -83,7 +83,7 @@ def measure_costs(
     static = top_precisions(planned, fitted, STATIC)
     kernels = [layer for layer in planned.layers if static[layer.name] == STATIC]
     # In OpenVINO only networks of Convs are profiled. Elsewhere, a count of multiplications says nearly as much.
-    in_openvino = target.runtime == "openvino" and not Dataset(store, rows).source.outputs
+    in_openvino = target.runtime.startswith("openvino") and not Dataset(store, rows).source.outputs
     in_openvino &= any(layer.kind == "conv" for layer in kernels) and not is_joined(get_graph(store, graph))
     if not (in_openvino or target.style.names_kernels) or not kernels:
         return counted_costs(planned, seen).put(store)
