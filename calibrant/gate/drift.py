@@ -57,6 +57,4 @@ def drift_note(store: Store, champion: Champion, drift: Ref) -> str:
 
 
 def _inputs(store: Store, graph: Ref) -> list[tuple[object, ...]]:
-    """Names, types and fixed sizes: what decides whether the same rows can be fed."""
-    ports = signature_of(get_graph(store, graph)).inputs
-    return [(port.name, port.dtype, [isinstance(size, int) and size for size in port.shape or ()]) for port in ports]
+    return signature_of(get_graph(store, graph)).takes

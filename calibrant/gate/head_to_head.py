@@ -38,7 +38,7 @@ def compare_models(
         return None
 
     def accepts(feeds: Feeds) -> bool:
-        if signature.inputs == source.inputs:
+        if signature.takes == source.takes:
             return True
         return set(feeds) - {GIVEN_DURATIONS} == {port.name for port in signature.inputs} and all(
             port.dtype == feeds[port.name].dtype.name and fits(feeds[port.name].shape, port.shape)

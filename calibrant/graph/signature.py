@@ -34,6 +34,14 @@ class Signature(Document):
     """Which file each belongs to, in a model of several."""
 
     @property
+    def takes(self) -> list[tuple[object, ...]]:
+        """Names, types and fixed sizes: what decides whether the same rows can be fed."""
+        return [
+            (port.name, port.dtype, [isinstance(size, int) and size for size in port.shape or ()])
+            for port in self.inputs
+        ]
+
+    @property
     def leading(self) -> "Signature":
         """That of the part which data is fed to."""
         if not self.parts:

@@ -13,6 +13,7 @@ from calibrant.data.split import Splits, split_data
 from calibrant.errors import InputError
 from calibrant.evaluate.fidelity import measure_fidelity
 from calibrant.evaluate.reference import Reference, reference_outputs
+from calibrant.gate.head_to_head import compare_models
 from calibrant.graph.parts import open_in_runtime
 from calibrant.graph.signature import signature_of
 from calibrant.store.graphs import get_graph
@@ -120,6 +121,13 @@ def test_a_prompt_that_fills_all_positions_is_scored_whole_and_still_has_cached_
     assert prompt.shape[1] == 12 and steps.shape[1] == 6
     _, token = Dataset(store, reference.rows).workloads(session_of(store, source), None)
     assert token.runs[0]["position_ids"].max() < 12
+
+
+def test_a_champion_whose_exporter_named_its_axes_otherwise_is_compared(store):
+    source, older = load(store, decoder()), load(store, decoder(edit=lambda text: text.replace("[batch,", "[rows,")))
+    paths, reference = {"champion": store.path(older), "challenger": store.path(source)}, reference_of(store, source)
+    contest = compare_models(store, **paths, reference=reference, runtime="onnxruntime", options=GateOptions())
+    assert contest.champion_budget_share < 1e-3
 
 
 def test_a_cache_that_is_not_what_its_name_says_is_refused(store):
