@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from itertools import pairwise
@@ -109,6 +110,21 @@ def test_a_served_job_promotes_a_good_model_and_holds_back_bad_ones(service, pro
     assert "Traceback" not in service.log.read_text()
 
 
+def test_a_failed_gate_is_a_warning_and_fails_its_task_and_its_stage_alone(service, promoted):
+    run = next(run for run in service.runs("tiny") if run["state_name"] == "GateFailed")
+    own = {"id": {"any_": [run["id"]]}}
+
+    def states():
+        found = {task["name"]: task["state_name"] for task in service.ask("task_runs/filter", flow_runs=own)}
+        return found.get("publish") == "Completed" and "Running" not in found.values() and found
+
+    found = eventually(states)
+    assert {name for name, state in found.items() if state not in ("Completed", "Reused")} == {"verdict", "Gate"}
+    assert found["calibrate"] == "Reused"
+    log = service.ask("logs/filter", logs={"flow_run_id": own["id"], "level": {"ge_": 30, "le_": 30}})
+    assert any(line["message"].startswith("The gate failed: logits") for line in log)
+
+
 def test_trigger_gives_the_exit_code_of_the_run(service, promoted, folder):
     failed = calibrant("trigger", folder / "tiny.yaml", "--wait", "--home", service.home, "--json")
     assert (failed.code, failed.json["status"]) == (3, "failed")
@@ -134,6 +150,8 @@ def test_a_schedule_keeps_its_time_zone(service):
     (nightly,) = (each for each in service.deployments() if each["name"] == "nightly")
     runs = eventually(lambda: service.ask("flow_runs/filter", deployments={"id": {"any_": [nightly["id"]]}}))
     assert all("-12-31T17:30:00" in run["expected_start_time"] for run in runs if run["auto_scheduled"])
+    upcoming = {"deployments": {"id": {"any_": [nightly["id"]]}}}
+    eventually(lambda: all(run["name"].startswith("nightly 20") for run in service.ask("flow_runs/filter", **upcoming)))
     assert nightly["schedules"][0]["schedule"]["timezone"] == "Asia/Tokyo"
 
 
@@ -178,14 +196,22 @@ def test_a_browser_gets_from_the_prefect_run_to_the_report_in_mlflow(service, pr
     names = {task["id"]: task["name"] for task in tasks}
     edges = {(names[edge["id"]], task["name"]) for task in tasks for edge in task["task_inputs"].get("wait_for", [])}
     assert len(set(names.values())) == len(names)
-    assert {("fit", "emit"), ("calibrate-serving", "drift"), ("verdict", "publish"), ("publish", "register")} <= edges
+    assert {("search", "emit"), ("calibrate-serving", "drift"), ("Gate", "publish"), ("publish", "register")} <= edges
 
     with open_browser() as browser:
         browser.get(mlflow_runs(service.home)[2].data.tags["prefect.flow_run_url"])
         element(browser, "input[type=password]").send_keys(service.secret + "\n")
         wait_for_text(browser, f"{len(tasks)} Task runs")
         element(browser, "canvas")
+        wait_for_text(browser, "x the size")
+        assert re.search(r"tiny [\d-]+ [\d:]+ · Passed", element(browser, "body").text)
         browser.save_screenshot(tmp_path / "prefect.png")
+        for state, text in (("GateFailed", "· The gate failed: logits"), ("Unchanged", "calibrant trigger --force")):
+            run = next(run for run in service.runs("tiny") if run["state_name"] == state)
+            browser.get(f"{service.addresses.prefect}/runs/flow-run/{run['id']}")
+            wait_for_text(browser, text)
+        link = element(browser, f"a[href^='{service.addresses.mlflow}']").get_attribute("href")
+        assert mlflow_runs(service.home)[0].info.run_id in link
         (summary,) = service.ask("artifacts/filter", flow_runs={"id": {"any_": [promoted["id"]]}})
         browser.get(f"{service.addresses.prefect}/artifacts/artifact/{summary['id']}")
         wait_for_text(browser, f"Version 3 of {NAME} takes the alias champion")
