@@ -28,8 +28,8 @@ def copies(home):
     return list(artifacts_folder(home).rglob("model.onnx"))
 
 
-def new_run(client):
-    return client.create_run("1", tags={"calibrant.job": 'a/b: "c"', "calibrant.target": "ort-cpu"})
+def new_run(client, experiment="1"):
+    return client.create_run(experiment, tags={"calibrant.job": 'a/b: "c"', "calibrant.target": "ort-cpu"})
 
 
 def test_a_repeat_shares_the_copy_and_gc_frees_it_with_its_last_run(tiny_run, home, prefect):
@@ -65,7 +65,13 @@ def test_what_a_version_or_another_home_needs_stays(tiny_run, home, tmp_path, mo
 
 def test_a_copy_that_was_cut_short_is_not_used_again(tiny_run, home, tmp_path):
     result, client, store = tiny_run[1], mlflow_of(home), Store(home)
-    copies(home)[0].write_bytes(b"")
-    model_id = log_once(client, store, new_run(client), gather(store, result, tmp_path).model)
-    (whole,) = (path for path in copies(home) if model_id in path.parts)
-    assert whole.read_bytes() == tiny_run[0].out.read_bytes()
+    # MLflow remembers where a model's files are, so this one must be new to this process.
+    experiment = client.create_experiment("other", artifacts_folder(home).as_uri())
+
+    def log(name):
+        model = gather(store, result, tmp_path / name).model
+        model_id = log_once(client, store, new_run(client, experiment), model)
+        return next(path for path in copies(home) if model_id in path.parts)
+
+    log("first").write_bytes(b"")
+    assert log("second").read_bytes() == tiny_run[0].out.read_bytes()
