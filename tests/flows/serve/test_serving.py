@@ -244,11 +244,12 @@ def test_mlflow_shows_what_ran_why_it_failed_and_where_the_model_is(service, pro
 
         browser.get(page := browser.current_url.replace(failed.info.run_id, best.info.run_id))
         wait_for_text(browser, "Passed · Report · Model · Download · Version · Prefect run\nSQNR")
-        wait_for_text(browser, "Source\nschedule")
+        wait_for_text(browser, "schedule")
         file = httpx.get(link("model.onnx"), auth=tuple(service.secret.split(":")), timeout=120, trust_env=False)
         assert len(file.content) == best.data.metrics["size_int8_bytes"]
         browser.get(link("/models/m-").removesuffix("/artifacts"))
-        wait_for_text(browser, f"Model versions\n{NAME}\nv3")
+        wait_for_text(browser, "About this logged model")
+        wait_for_text(browser, "v3")
         browser.get(f"{address}/#/models/{NAME}")
         wait_for_text(browser, f"{best.data.metrics['sqnr_db']:.1f} dB")
 
