@@ -23,6 +23,9 @@ class Columns(Record):
     output: int
     start: int = 0
     stop: int | None = None
+    step: int = 1
+    axis: Literal[0, 1] | None = None
+    """Of keypoints: whether these are their x or their y."""
 
 
 class Head(Record):
@@ -67,7 +70,8 @@ class Head(Record):
         """[images, lines, columns]"""
         output = outputs[columns.output] if self.batched else outputs[columns.output][None]
         output = output.swapaxes(1, 2) if self.transposed else output
-        return output.reshape(*output.shape[:2], math.prod(output.shape[2:]))[..., columns.start : columns.stop]
+        table = output.reshape(*output.shape[:2], math.prod(output.shape[2:]))
+        return table[..., columns.start : columns.stop : columns.step]
 
     def lines(self, outputs: Sequence[Array], size: Size, images: int = 1) -> list[Boxes]:
         """Each image's lines as boxes, however faint. `images` matters only to a list without a batch axis."""

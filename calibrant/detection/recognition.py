@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.arrays import Array
+from calibrant.detection.boxes import Boxes
 from calibrant.detection.head import BoxFormat, Columns, Head, Size, grid_cells
 from calibrant.detection.metadata import Metadata, read_metadata
 from calibrant.graph.scopes import bodies, walk
@@ -20,6 +21,8 @@ BACKGROUND = 0.2
 # A head with objectness leaves its classes untrained on background, so that the best of them is above this.
 UNTRAINED = 0.02
 FEWEST_QUERIES = 10
+# Three for each of a whole body's 133 keypoints fit. More are a mask.
+MOST_KEYPOINT_COLUMNS = 512
 # Where a list in one tensor has its box, score, class and image: YOLOv7, YOLO-NAS, SSD, YOLO, its variant, Paddle.
 PACKINGS = ((1, 6, 5, 0), (1, 5, 6, 0), (3, 2, 1, 0), (0, 4, 5, None), (0, 5, 4, None), (2, 1, 0, None))
 
@@ -58,7 +61,10 @@ def recognise(clues: Clues, answers: Sequence[Answer], *, without: Collection[in
         return None
     seen = _Seen(clues, [outputs for _, outputs in answers], list(filter(None, sizes)), without)
     with np.errstate(all="ignore"):
-        return next((head for heads in (_queries, _lists, _dense) for head in heads(seen)), None)
+        if not (head := next((head for heads in (_queries, _lists, _dense) for head in heads(seen)), None)):
+            return None
+        extras = tuple(part for extra in head.extras for part in _keypoints(seen, head, extra) or [extra])
+    return head.model_copy(update={"extras": extras})
 
 
 class _Seen:
@@ -89,12 +95,12 @@ class _Seen:
         inside = np.all([(table.min((0, 1)) >= 0) & (table.max((0, 1)) <= 1) for table in tables], 0)
         return int(np.append(inside, False).argmin())
 
-    def scores(self, head: Head) -> Array:
-        found = (head.lines(outputs, size) for outputs, size in zip(self.answers, self.sizes, strict=True))
-        return np.concatenate([boxes.scores for images in found for boxes in images])
+    def lines(self, head: Head) -> Iterator[Boxes]:
+        for outputs, size in zip(self.answers, self.sizes, strict=True):
+            yield from head.lines(outputs, size)
 
     def is_sparse(self, head: Head) -> bool:
-        return bool(np.median(self.scores(head)) < BACKGROUND)
+        return bool(np.median(np.concatenate([boxes.scores for boxes in self.lines(head)])) < BACKGROUND)
 
 
 def _span(output: int, start: int, count: int = 1) -> Columns:
@@ -212,6 +218,9 @@ def _dense(seen: _Seen) -> Iterator[Head]:
                 continue
             box = seen.values(head, head.box)
             box_format = _dense_format(box, grid, seen.sizes)
+            # Any features would do for YOLOX's offsets, so all that follows them must be its scores.
+            if box_format == "grid" and bounded < max(2, width - 4):
+                continue
             if stated and 0 <= bounded - len(stated.names) <= 1:
                 has_objectness = bounded > len(stated.names) and not transposed
                 bounded = len(stated.names) + has_objectness
@@ -258,6 +267,21 @@ def _has_objectness(seen: _Seen, head: Head, bounded: int, anchors: int) -> bool
     is_untrained = np.median(table[:, 1:].max(1)) > max(UNTRAINED, 5 * np.median(table[:, 0]))
     # YOLOv6 keeps the column, and fills it with 1.
     return bool((not head.transposed and (anchors > 1 or is_untrained)) or table[:, 0].min() == 1)
+
+
+def _keypoints(seen: _Seen, head: Head, extra: Columns) -> list[Columns]:
+    """Their x, y and perhaps confidence, if the columns repeat those: each x and y lies near its box's centre."""
+    if not 2 <= (width := head.table(seen.answers[0], extra).shape[2]) <= MOST_KEYPOINT_COLUMNS:
+        return []
+    found = list(seen.lines(head.model_copy(update={"extras": (extra,)})))
+    centres = np.concatenate([boxes.corners[:, :2] + boxes.corners[:, 2:] for boxes in found]) / 2
+    table = np.concatenate([boxes.extras[0] for boxes in found]).astype(np.float64)
+    for step in (step for step in (3, 2) if width % step == 0):
+        points = table.reshape(len(table), width // step, step)[..., :2]
+        if (np.nansum(np.square(points - centres[:, None]), 0) < np.nansum(np.square(points), 0) / 2).all():
+            axes = enumerate((0, 1, None)[:step], extra.start)
+            return [extra.model_copy(update={"start": start, "step": step, "axis": axis}) for start, axis in axes]
+    return []
 
 
 def _format_of(box: Array) -> BoxFormat:

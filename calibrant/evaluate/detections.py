@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from calibrant.arrays import Array
 from calibrant.data.batch import Batch
 from calibrant.detection.boxes import MIN_OVERLAP, Boxes, match, overlaps
-from calibrant.detection.head import Head, image_size
+from calibrant.detection.head import Columns, Head, image_size
 from calibrant.evaluate import row_sums as d
 from calibrant.evaluate.accumulator import Deviation, noise_ratio
 from calibrant.evaluate.outputs import OutputLayout
@@ -28,6 +28,8 @@ HIGHEST_CUT = 0.8
 RUINED_SHARE, RUINED_BOXES = 0.75, 5
 # A near tie in NMS swaps one box for another, however alike the models. One is forgiven if scores are this close.
 TIED_BOXES, TIED_NOISE = 2, 1e-3
+# Of few boxes, no more than this share is.
+TIED_SHARE = 0.1
 # The smooth error is of an image's best lines, less the share of a list's that NMS or TopK may have swapped.
 SMOOTH_LINES, SWAPPED = 64, 0.1
 # With these weights it is near the SQNR limit's 0.01 where the agreement is near its own.
@@ -78,10 +80,12 @@ class DetectionAccumulator:
         total = tallies.sum(0)
         ruin = tallies[:, LOST] / np.maximum(RUINED_SHARE * tallies[:, WEIGHT], RUINED_BOXES)
         scores = _values(self._names[head.box.output], sums[:, 0])
-        tie = min(tallies[:, LOST].max(), TIED_BOXES) if sums[:, 0].any() and scores.noise < TIED_NOISE else 0
+        weight = max(total[WEIGHT], FEWEST_BOXES)
+        is_close = sums[:, 0].any() and scores.noise < TIED_NOISE
+        tie = min(tallies[:, LOST].max(), TIED_BOXES, TIED_SHARE * weight) if is_close else 0
         found = {
             "kind": "detections",
-            "agreement": 1 - (total[LOST] - tie) / max(total[WEIGHT], FEWEST_BOXES),
+            "agreement": 1 - (total[LOST] - tie) / weight,
             "boxes": int(total[FOUND]),
             "smooth_noise": self._smooth_noise(),
             "not_finite_rows": tuple(np.compress(tallies[:, NOT_FINITE] > 0, self._rows).tolist()),
@@ -91,10 +95,7 @@ class DetectionAccumulator:
         }
         extras = [
             _values(self._names[columns.output], sums[:, at]).model_copy(
-                update={
-                    "part": "extras",
-                    "place": f"columns from {columns.start} on, " * bool(columns.start) + "by box",
-                }
+                update={"part": "extras", "place": _place(columns)}
             )
             for at, columns in enumerate(head.extras, 1)
         ]
@@ -135,8 +136,10 @@ class DetectionAccumulator:
             first, second = want_lines[lines], got_lines[lines]
         self._smooth.append(_smooth_errors(first, second))
         same = (first.scores > threshold) & (head.is_dense or overlap >= FULL_OVERLAP - RAMP)
-        sums += [d.value_sums(*pair, None, 1) for pair in zip(first[same].extras, second[same].extras, strict=True)]
-        not_finite = _not_finite(got_lines) > _not_finite(want_lines)
+        first, second = first[same], second[same]
+        sums += [_extra_sums(first, *each) for each in zip(head.extras, first.extras, second.extras, strict=True)]
+        has_new_nan = any(each[0, d.NOT_FINITE] for each in sums)
+        not_finite = has_new_nan or _not_finite(got_lines) > _not_finite(want_lines)
         tally = np.count_nonzero(want.scores > threshold), weight, max(weight - paired @ credit, 0), not_finite
         return np.array(tally), np.concatenate(sums)
 
@@ -152,6 +155,20 @@ def _smooth_errors(first: Boxes, second: Boxes) -> Array:
     errors = CORNER_WEIGHT * np.square((second.corners - first.corners) / sides).mean(1)
     errors += SCORE_WEIGHT * np.square(second.scores - first.scores)
     return np.stack([np.fmin(errors, CORNER_WEIGHT), first.scores])
+
+
+def _extra_sums(boxes: Boxes, columns: Columns, want: Array, got: Array) -> d.Sums:
+    """A keypoint's error is set against half of its box's side. Its distance from the image's corner would hide it."""
+    if columns.axis is not None:
+        shift = np.diff(boxes.corners[:, columns.axis :: 2]) / 2 - want
+        want, got = want + shift, got + shift
+    return d.value_sums(want, got, None, 1)
+
+
+def _place(columns: Columns) -> str:
+    if columns.step > 1:
+        return f"keypoints' {'confidence' if columns.axis is None else 'xy'[columns.axis]}"
+    return f"columns from {columns.start} on, " * bool(columns.start) + "by box"
 
 
 def _not_finite(lines: Boxes) -> int:

@@ -130,6 +130,9 @@ class Evidence:
         """One channel that swings about 0, whose length varies and is many times that of any input's axis."""
         if [size for axis, size in enumerate(self.shape) if axis != self.row_axis and size != 1] != [None]:
             return False
+        # A flattened map of an image's pixels has all these signs too.
+        if any(len(shape) > 3 for fed in self.shapes for shape in fed):
+            return False
         return self.low < 0 < self.high and all(
             max(shape, default=0) >= LEAST_UPSAMPLING * max(itertools.chain([1], *fed))
             for fed, shapes in self.shapes.items()

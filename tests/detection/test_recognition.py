@@ -63,6 +63,8 @@ def test_what_only_looks_like_a_head_is_none():
     plain, ranked = Clues(frozenset(), frozenset(), None), Clues(frozenset({0, 1}), frozenset(), None)
     assert not head_of(lambda random: [random.normal(size=(1, 64, 16))], plain)
     assert not head_of(lambda random: [random.uniform(0, 0.1, size=(1, 64, 16))], plain)
+    # Features after a Relu, of which the fifth is dead.
+    assert not head_of(lambda random: [random.normal(size=(1, 64, 16)).clip(0) * (np.arange(16) != 4)], plain)
     assert not head_of(lambda random: [-np.sort(-random.random((8, 5))), random.integers(9, size=(8, 5))], ranked)
     assert not head_of(lambda _: answers_of(detector("v8", bias=0), IMAGES[:1])[0][1], plain)
     assert not recognise(plain, answers_of(detector("nms")))

@@ -83,6 +83,15 @@ def test_one_near_tie_is_forgiven_only_to_a_model_that_is_otherwise_close(store)
     assert judge.failures(swapping(IMAGES[:3])) == judge.failures(swapping(IMAGES[:1], 1.05)) == {"detections"}
 
 
+def test_a_tie_does_not_excuse_a_large_share_of_the_boxes(store):
+    def losing_two(output, feeds):
+        return output[2:] if np.array_equal(feeds["x"][0], images[0]) else output
+
+    # Twelve squares, so bright that each counts in full.
+    images = np.where(IMAGES[:4] > 0.5, 1, IMAGES[:4])
+    assert Judge(store, "nms", images).failures(losing_two) == {"detections"}
+
+
 def test_new_faint_boxes_count_where_fp32_is_sure_of_all_its_own(store):
     judge, invented = Judge(store, "nms"), np.array([[0, 40, 9, 60, 0.38, 1]], np.float32)
     assert "detections" in judge.failures(lambda output, _: np.concatenate([output, invented]))
@@ -100,6 +109,20 @@ def test_background_is_free_but_nan_and_keypoints_are_not(store):
     assert not judge.failures(in_background(7, slice(4)))
     assert judge.failures(in_background(np.nan, 5)) == {"finite"}
     assert "sqnr" in judge.failures(lambda output, _: np.concatenate([output[:, :7], output[:, :6:-1]], 1))
+
+
+def test_keypoints_are_judged_against_their_box_and_apart_from_their_confidence(store):
+    def changing(column, factor=1, shift=0):
+        def damage(output, _):
+            output[:, column] = factor * output[:, column] + shift
+            return output
+
+        return damage
+
+    judge = Judge(store, "pose")
+    assert not judge.failures(changing(7, shift=0.5))
+    assert judge.failures(changing(7, shift=2)) == judge.failures(changing(9, factor=0.8)) == {"sqnr"}
+    assert judge.failures(changing(8, shift=np.nan)) == {"finite"}
 
 
 def test_one_crowded_image_that_is_lost_fails_alone(store):

@@ -62,3 +62,9 @@ def test_only_an_upsampled_signal_is_a_waveform_and_its_length_may_differ(store)
     assert sound.failures(lambda output, _: output[:, :-50]) == set()
     assert "finite" in sound.failures(lambda output, _: np.pad(output, [(0, 0), (0, 1)], constant_values=np.nan))
     assert sound.failures(lambda output, _: output[:, None]) == {"shape"}
+
+
+def test_a_flattened_map_of_an_image_is_no_waveform(store):
+    rows = [normal(1, 20 + row, 24, seed=row) for row in range(16)]
+    trial = Trial(store, "g (float[n, 1, h, w] x) => (float[n, s] y) { y = Flatten(x) }", {"x": rows}, {})
+    assert "sqnr" in trial.failures(lambda output, _: -output)

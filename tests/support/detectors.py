@@ -22,7 +22,7 @@ _OBJECTS = "objects = ReduceMax(p, ones) kinds = Softmax<axis=1>(logits)"
 _RELATIVE = "both = Concat<axis=1>(xy, wh) relative = Div(both, side) boxes = Transpose<perm=[0,2,1]>(relative)"
 ENDINGS = {
     "v8": ("float[1,7,64] y", "y = Concat<axis=1>(xy, wh, p)"),
-    "pose": ("float[1,9,64] y", "y = Concat<axis=1>(xy, wh, p, xy)"),
+    "pose": ("float[1,10,64] y", "visible = ReduceMax(p, ones) y = Concat<axis=1>(xy, wh, p, xy, visible)"),
     "v5": ("float[1,64,8] y", f"{_OBJECTS} t = Concat<axis=1>(xy, wh, objects, kinds) y = Transpose<perm=[0,2,1]>(t)"),
     "yolox": (
         "float[1,64,8] y",
