@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 DISK_FULL = (
     "The disk is full. Free some space and run again: finished steps are kept. "
-    "`calibrant gc --keep-days 1` removes what older runs left in the home, except registered models."
+    "`calibrant gc --keep-days 1 --models` removes what older runs left in the home, except registered models."
 )
 _STRING = r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # What a user's code said, or a quotation, unless the word before it shows that it is no cell.

@@ -22,6 +22,7 @@ def gc(
     keep_days: KeepDays = None,
     keep_runs: KeepRuns = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")] = False,
+    models: Annotated[bool, typer.Option("--models", help="Remove old runs' unregistered models too.")] = False,
     home: Home = None,
     as_json: Json = False,
 ) -> None:
@@ -30,5 +31,7 @@ def gc(
     from calibrant.config.operations import RetentionOptions
     from calibrant.tracking.retention import sweep_home
 
-    sweep = sweep_home(resolve_home(home), RetentionOptions.of(keep_days, keep_runs), dry_run=dry_run)
+    sweep = sweep_home(
+        resolve_home(home), RetentionOptions.of(keep_days, keep_runs), dry_run=dry_run, with_models=models
+    )
     print(json.dumps({"status": "done"} | asdict(sweep)) if as_json else sweep.summary)

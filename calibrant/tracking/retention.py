@@ -1,4 +1,4 @@
-"""Garbage collection that knows which runs' models are registered, and frees the logged models of the runs that go."""
+"""Garbage collection that knows which runs' models are registered, and can free the logged models of those that go."""
 
 from collections.abc import Collection
 from contextlib import closing
@@ -17,7 +17,8 @@ from calibrant.tracking.relocation import registrations_folder
 from calibrant.tracking.stale import close_stale_runs
 
 
-def sweep_home(home: Path, options: RetentionOptions, *, dry_run: bool = False) -> Sweep:
+def sweep_home(home: Path, options: RetentionOptions, *, dry_run: bool = False, with_models: bool = False) -> Sweep:
+    """Logged models stay unless they are asked for: something may serve one by its `model_uri`."""
     store, registry = ClaimingStore(existing_store(home).home), redact(registry_uri(home))
     models: list[Path] = []
 
@@ -30,12 +31,13 @@ def sweep_home(home: Path, options: RetentionOptions, *, dry_run: bool = False) 
         return elsewhere | in_this_registry
 
     def logged_copies(kept_runs: Collection[str]) -> list[Path]:
-        models.extend(tracker.call(unneeded_models, kept_runs=kept_runs))
+        if with_models:
+            models.extend(tracker.call(unneeded_models, kept_runs=kept_runs))
         return models
 
     with closing(Tracker(home)) as tracker:
         sweep = collect_garbage(store, options, in_use, logged_copies, dry_run=dry_run)
         # After the files, as on a full disk the database cannot be written until they are gone.
-        if not dry_run:
+        if models and not dry_run:
             tracker.call(forget_models, ids=[folder.name for folder in models])
     return sweep

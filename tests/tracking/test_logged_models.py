@@ -32,13 +32,15 @@ def new_run(client, experiment="1"):
     return client.create_run(experiment, tags={"calibrant.job": 'a/b: "c"', "calibrant.target": "ort-cpu"})
 
 
-def test_a_repeat_shares_the_copy_and_gc_frees_it_with_its_last_run(tiny_run, home, prefect):
+def test_a_repeat_shares_the_copy_and_gc_frees_it_only_on_request(tiny_run, home, prefect):
     job, first = tiny_run
     again = launch(job.model_copy(update={"home": home, "out": None}))
     assert (again.model_uri, len(copies(home))) == (first.model_uri, 1)
-    assert sweep_home(home, RetentionOptions.of(None, 1)).removed_runs == 1
+    assert sweep_home(home, RetentionOptions.of(None, 1), with_models=True).removed_runs == 1
     assert len(copies(home)) == 1
     sweep_home(home, RetentionOptions.of(None, 0))
+    assert len(copies(home)) == 1
+    sweep_home(home, RetentionOptions.of(None, 0), with_models=True)
     assert not copies(home) and not mlflow_of(home).search_logged_models(["1"])
 
 
