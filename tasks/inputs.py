@@ -19,6 +19,7 @@ from calibrant.data.padding import settle_padding
 from calibrant.data.prepare.companions import Companions, read_settings
 from calibrant.data.prepare.images import takes_images
 from calibrant.data.prepare.ultralytics import with_metadata
+from calibrant.data.prepare.zipmap import with_zipped_classes
 from calibrant.data.split import Splits, split_data
 from calibrant.data.stored import StoredRows
 from calibrant.data.user_code import names_function
@@ -76,9 +77,11 @@ class InputSteps:
         return rows
 
     def _reading(self, source: Ref, model: str, samples: "GivenData") -> ReadOptions:
-        """The job's settings, with what the model shows of its images. Data and evaluation data get the same."""
+        """The job's settings, with what the model shows of its classes and images. Both kinds of data get the same."""
         run, options, metric = self._run, self._run.job.reading, self._run.job.gate.metric.name
         inputs = [port.name for port in samples.signature.leading.inputs]
+        if any(port.dtype == "sequence" for port in samples.signature.outputs):
+            options = with_zipped_classes(options, get_graph(run.store, source))
         if not any(map(takes_images, samples.signature.leading.inputs)):
             return options
         companions = Companions(samples.model, options)
