@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -76,7 +77,9 @@ def profile_in_openvino(store: Store, model: ir.Model, workloads: Sequence[Workl
     from calibrant.runtime.openvino import MULTIPLYING_LAYERS, time_kernels
 
     [workload], names, by_layer = workloads, tagged_names(model), defaultdict[str, float](float)
-    timed = time_kernels(store.path(put_graph(store, model)), _repeated(workload.runs[0]), threads)
+    # The first run compiles kernels, and may use up all the time.
+    feeds = chain([workload.runs[0]] * FEWEST_RUNS, _repeated(workload.runs[0]))
+    timed = time_kernels(store.path(put_graph(store, model)), feeds, threads)
     for kernel, seconds in timed:
         layers = {layer for name in kernel.names for layer in names.get(name, ())}
         for layer in layers if kernel.op in MULTIPLYING_LAYERS else ():
