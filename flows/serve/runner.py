@@ -86,9 +86,9 @@ class Schedules:
             while await self._pause() and not running.done():
                 async with _if_it_answers():
                     await upkeep.drop_backlog(client, ids)
-                    await upkeep.name_upcoming(client, names)
                     if self.store:
                         await upkeep.close_killed_commands(client, self.store)
+                    await upkeep.name_upcoming(client, names)
         finally:
             if runner.started:
                 await runner.astop()

@@ -14,6 +14,7 @@ from prefect.states import Crashed
 from calibrant.flows.serve.timetable import COMMAND_FLOW, GC_FLOW, JOB_FLOW, run_name
 from calibrant.store.claims import ClaimingStore
 
+NAMED_AHEAD = 3
 STARTED = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
 
 
@@ -53,20 +54,23 @@ async def drop_backlog(client: PrefectClient, deployments: list[UUID]) -> None:
 
 
 async def name_upcoming(client: PrefectClient, deployments: dict[UUID, str]) -> None:
-    """Prefect's scheduler gives them random names."""
-    upcoming = {"deployment_id": {"any_": list(deployments)}, "state": {"type": {"any_": ["SCHEDULED"]}}}
-    for run in await _runs(client, [JOB_FLOW, GC_FLOW], upcoming):
-        if run.auto_scheduled and run.deployment_id in deployments and run.expected_start_time:
-            name = run_name(deployments[run.deployment_id], run.expected_start_time)
-            if run.name != name:
+    """Prefect's scheduler gives them random names. Only the next few are renamed: a short interval has hundreds."""
+    for deployment, title in deployments.items():
+        upcoming = {"deployment_id": {"any_": [deployment]}, "state": {"type": {"any_": ["SCHEDULED"]}}}
+        for run in await _runs(client, [JOB_FLOW, GC_FLOW], upcoming, NAMED_AHEAD):
+            name = run_name(title, run.expected_start_time) if run.expected_start_time else run.name
+            if run.auto_scheduled and run.name != name:
                 await client.set_flow_run_name(run.id, name)
 
 
-async def _runs(client: PrefectClient, flows: list[str], conditions: dict[str, object]) -> list[FlowRun]:
+async def _runs(
+    client: PrefectClient, flows: list[str], conditions: dict[str, object], limit: int | None = None
+) -> list[FlowRun]:
     return await client.read_flow_runs(
         flow_filter=_flows(flows),
         flow_run_filter=FlowRunFilter.model_validate(conditions),
         sort=FlowRunSort.EXPECTED_START_TIME_ASC,
+        limit=limit,
     )
 
 
