@@ -85,6 +85,11 @@ class _Seen:
     def leading(self, index: int, axes: int) -> list[tuple[int, ...]]:
         return [shape[:axes] for shape in self.shapes[index]]
 
+    def columns(self, head: Head, columns: Columns) -> int:
+        """How many there are, or 0 if that changes, as with masks that are as large as each image."""
+        found = {head.table(outputs, columns).shape[2] for outputs in self.answers}
+        return found.pop() if len(found) == 1 else 0
+
     def values(self, head: Head, columns: Columns) -> Array:
         """[the lines of all images, columns]"""
         return np.concatenate([lines for outputs in self.answers for lines in head.table(outputs, columns)])
@@ -140,7 +145,7 @@ def _lists(seen: _Seen) -> Iterator[Head]:
         axes = len(seen.shapes[index][0]) - 1
         plain = Head(name="a list of detections", box=_span(index, 0, 4), scores=_span(index, 4), batched=axes == 2)
         beside = [each for each in chosen if each != index and seen.leading(each, axes) == seen.leading(index, axes)]
-        singles = [each for each in beside if seen.values(plain, Columns(output=each)).shape[1] == 1]
+        singles = [each for each in beside if seen.columns(plain, Columns(output=each)) == 1]
         if not (head := _spread(seen, plain, singles) if width <= 5 else _packed(seen, plain)):
             continue
         lengths = {shape[-2] for shape in seen.shapes[index]}
@@ -271,7 +276,7 @@ def _has_objectness(seen: _Seen, head: Head, bounded: int, anchors: int) -> bool
 
 def _keypoints(seen: _Seen, head: Head, extra: Columns) -> list[Columns]:
     """Their x, y and perhaps confidence, if the columns repeat those: each x and y lies near its box's centre."""
-    if not 2 <= (width := head.table(seen.answers[0], extra).shape[2]) <= MOST_KEYPOINT_COLUMNS:
+    if not 2 <= (width := seen.columns(head, extra)) <= MOST_KEYPOINT_COLUMNS:
         return []
     found = list(seen.lines(head.model_copy(update={"extras": (extra,)})))
     centres = np.concatenate([boxes.corners[:, :2] + boxes.corners[:, 2:] for boxes in found]) / 2

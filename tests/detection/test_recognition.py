@@ -56,6 +56,12 @@ def test_lists_in_other_exporters_packings(repack):
     assert sorted(head.outputs) == list(range(len(answers[0][1])))
 
 
+def test_a_lists_masks_may_have_each_images_size():
+    tables = (table for _, (table,) in answers_of(detector("nms")))
+    answers = [(SIZE, [t[:, :4], t[:, 4], np.ones((len(t), 1, 4, 4 + at))]) for at, t in enumerate(tables)]
+    assert [extra.output for extra in recognise(AFTER_NMS, answers).extras] == [2]
+
+
 def test_what_only_looks_like_a_head_is_none():
     def head_of(make, clues):
         return recognise(clues, [(SIZE, make(np.random.default_rng(seed))) for seed in range(4)])
