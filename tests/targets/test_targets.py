@@ -1,5 +1,7 @@
 """What each target's runtime asks of a graph."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import yaml
@@ -23,8 +25,8 @@ def residual_net(store, target):
     return Engine(store, model, normal(32, 3, 6, 6), target=target)
 
 
-def encoder(store, target):
-    return Engine(store, ernie(1), ernie_rows(64), target=target)
+def encoder(store, target, **settings):
+    return Engine(store, ernie(1), ernie_rows(64), target=target, **settings)
 
 
 @pytest.mark.parametrize("precision", ["static", "weights"])
@@ -74,8 +76,8 @@ def test_openvino_compiles_each_static_layer_to_an_int8_kernel(store, make, coun
         assert emitted.sqnr() > 22
 
 
-@pytest.mark.parametrize("make", [residual_net, encoder])
-def test_ort_gets_standard_operators_alone(store, make):
+@pytest.mark.parametrize("make", [residual_net, partial(encoder, skip=("fuse-rotary", "fuse-attention"))])
+def test_ort_gets_standard_operators_but_for_fused_attention(store, make):
     emitted = make(store, "ort-cpu").emit()
     assert [each.domain for each in emitted.proto.opset_import] == [""]
     assert all(layer.integer_kernel == (layer.op != "Gather") for layer in emitted.coverage.layers)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from calibrant.arrays import Array
 from calibrant.graph.constants import constant_of, scalar_of, tensor_of
 from calibrant.graph.operators import added_bias
 from calibrant.graph.origins import origins_of
@@ -16,6 +17,7 @@ from calibrant.quant.spec.plan import Clamp, Layer, Window
 
 # A narrower table's row scales would take back most of what INT8 saves.
 MIN_TABLE_WIDTH = 4
+UNLIKE_GROUPS = 8
 NO_KERNEL = "the runtime has no integer kernel for this operator"
 
 
@@ -134,8 +136,16 @@ def _conv(node: ir.Node) -> Iterator[Layer]:
 def _conv_transpose(node: ir.Node) -> Iterator[Layer]:
     if shape := weight_shape(node.inputs[1]):
         # TensorRT wants scales along the output channels: axis 1, or in a depthwise weight axis 0.
-        is_depthwise = shape[:2] == (node.attributes.get_int("group", 1), 1)
-        yield _layer(node, 1, "stored", 0 if is_depthwise else 1, limit=NO_KERNEL)
+        groups = node.attributes.get_int("group", 1)
+        is_apart = shape[:2] == (groups, 1) or (groups > 1 and _are_unlike(constant_of(node.inputs[1]), groups))
+        yield _layer(node, 1, "stored", 0 if is_apart else 1, limit=NO_KERNEL)
+
+
+def _are_unlike(weight: Array | None, groups: int) -> bool:
+    """Scales on axis 1 are shared by all groups, which would wipe out a group of much smaller weights."""
+    assert weight is not None
+    largest = np.abs(weight).reshape(groups, -1).max(1)
+    return bool(largest.max() > UNLIKE_GROUPS * largest.min())
 
 
 def _recurrent(node: ir.Node) -> Iterator[Layer]:

@@ -164,6 +164,6 @@ def test_a_body_knows_the_type_of_an_outer_weight(store):
 
 def test_another_domains_operators_pass_through(store):
     text = """g (float[n, 4] x) => (float[n, 4] y) {
-        k = com.microsoft.Gelu(w)  a = MatMul(x, k)  b = com.microsoft.QuickGelu(a)  y = Identity(b) }"""
+        k = com.microsoft.Inverse(w)  a = MatMul(x, k)  b = com.microsoft.Trilu(a)  y = Identity(b) }"""
     model = rewritten(store, model_of(text, imports=', "com.microsoft": 1', w=(4, 4)), "plan-memory")
-    assert operators(model) == {"Gelu": 1, "MatMul": 1, "QuickGelu": 1}
+    assert operators(model) == {"Inverse": 1, "MatMul": 1, "Trilu": 1}

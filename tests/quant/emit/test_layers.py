@@ -77,7 +77,8 @@ def test_gemm_keeps_its_attributes_in_an_integer_kernel(store, attributes, bias,
         emitted = engine.emit(precision)
         assert emitted.sqnr() > 30
         assert emitted.agreement() > 35
-        assert target != "ort-cpu" or emitted.coverage.integer_multiply_share == (precision != "weights")
+        # These layers are too narrow for blocks.
+        assert target != "ort-cpu" or emitted.coverage.integer_multiply_share == (precision in ("static", "dynamic"))
 
 
 @pytest.mark.parametrize("batch", ["n", "1"])
