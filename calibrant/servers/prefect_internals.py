@@ -1,10 +1,11 @@
 """All that Calibrant uses of Prefect beyond its public API. Check it before raising the cap on Prefect's version."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from starlette.types import ASGIApp
+    from starlette.types import ASGIApp, Receive, Scope, Send
 
 
 def upgrade_database() -> None:
@@ -21,7 +22,27 @@ def make_app(*, full: bool) -> "ASGIApp":
     # FastAPI builds a router when a request first gets as far as it, so those that a run needs go first.
     needed = [module.router for module in (api.flows, api.flow_runs, api.logs, api.artifacts, api.events, api.admin)]
     server.API_ROUTERS = tuple(sorted(server.API_ROUTERS, key=lambda router: router not in needed))  # type: ignore[assignment]
-    return server.create_app(ephemeral=not full)
+    return _taking_turns_to_write(server.create_app(ephemeral=not full))
+
+
+def _taking_turns_to_write(app: "ASGIApp") -> "ASGIApp":
+    """A request's transaction waits for SQLite's write lock before it reads.
+
+    One that reads first cannot wait, so a busy server would answer 503 to each request to make or delete a run.
+    """
+    from prefect.server.database.configurations import AioSqliteConfiguration
+
+    begin, in_request = AioSqliteConfiguration.begin_transaction, ContextVar("in_request", default=False)
+
+    def begin_transaction(self: Any, session: Any, with_for_update: bool = False) -> Any:
+        return begin(self, session, with_for_update or in_request.get())
+
+    async def answer(scope: "Scope", receive: "Receive", send: "Send") -> None:
+        in_request.set(scope["type"] == "http")
+        await app(scope, receive, send)
+
+    AioSqliteConfiguration.begin_transaction = begin_transaction  # type: ignore[method-assign]
+    return answer
 
 
 def send_waiting_records() -> None:

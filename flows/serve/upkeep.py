@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, cast
 from uuid import UUID
 
 from prefect.client.orchestration import PrefectClient
@@ -15,6 +16,9 @@ from calibrant.flows.serve.timetable import COMMAND_FLOW, GC_FLOW, JOB_FLOW, run
 from calibrant.store.claims import ClaimingStore
 
 NAMED_AHEAD = 3
+# Prefect's limit.
+DELETED_AT_ONCE = 50
+WAITING = {"type": {"any_": ["SCHEDULED"]}}
 STARTED = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
 
 
@@ -24,7 +28,7 @@ async def recover(client: PrefectClient, served: list[UUID], home: Path) -> None
         if run.work_pool_id is None:
             await _crash(client, run)
     # Runs that waited when the home was moved or copied would write to its old place.
-    for run in await _runs(client, [JOB_FLOW, GC_FLOW], {"state": {"type": {"any_": ["SCHEDULED"]}}}):
+    for run in await _runs(client, [JOB_FLOW, GC_FLOW], {"state": WAITING}):
         if run.work_pool_id is None and run.parameters.get("home") != str(home):
             await client.delete_flow_run(run.id)
     for deployment in await client.read_deployments(flow_filter=_flows([JOB_FLOW, GC_FLOW])):
@@ -46,17 +50,20 @@ async def drop_backlog(client: PrefectClient, deployments: list[UUID]) -> None:
     for deployment in deployments:
         overdue = {
             "deployment_id": {"any_": [deployment]},
-            "state": {"type": {"any_": ["SCHEDULED"]}},
+            "state": WAITING,
             "expected_start_time": {"before_": datetime.now(UTC)},
         }
-        for run in [run for run in await _runs(client, [JOB_FLOW, GC_FLOW], overdue) if run.auto_scheduled][1:]:
-            await client.delete_flow_run(run.id)
+        late = [str(run.id) for run in await _runs(client, [JOB_FLOW, GC_FLOW], overdue) if run.auto_scheduled]
+        for first in range(1, len(late), DELETED_AT_ONCE):
+            # The server checks the state again, as the runner may have started one of them since.
+            waiting = {"id": {"any_": late[first : first + DELETED_AT_ONCE]}, "state": WAITING}
+            await client.request("POST", cast(Any, "/flow_runs/bulk_delete"), json={"flow_runs": waiting})
 
 
 async def name_upcoming(client: PrefectClient, deployments: dict[UUID, str]) -> None:
     """Prefect's scheduler gives them random names. Only the next few are renamed: a short interval has hundreds."""
     for deployment, title in deployments.items():
-        upcoming = {"deployment_id": {"any_": [deployment]}, "state": {"type": {"any_": ["SCHEDULED"]}}}
+        upcoming = {"deployment_id": {"any_": [deployment]}, "state": WAITING}
         for run in await _runs(client, [JOB_FLOW, GC_FLOW], upcoming, NAMED_AHEAD):
             name = run_name(title, run.expected_start_time) if run.expected_start_time else run.name
             if run.auto_scheduled and run.name != name:
