@@ -18,7 +18,7 @@ from calibrant.quant.calibrate.statistics import Statistics
 from calibrant.quant.spec.choice import Choice
 from calibrant.quant.spec.plan import Plan
 from calibrant.records import Ref
-from calibrant.report.units import size
+from calibrant.report.units import size, sqnr
 from calibrant.store.objects import Store
 from calibrant.store.steps import StepRecord
 
@@ -47,7 +47,7 @@ def _search(store: Store, ref: Ref) -> str:
 def _accuracy(store: Store, ref: Ref) -> str:
     accuracy = Accuracy.get(store, ref)
     noises = [each.noise for each in accuracy.deviations if each.kind != "exact" and not each.misshapen_rows]
-    return f"{accuracy.rows} rows" + (f", SQNR {decibels(max(noises)):.1f} dB" if noises else "")
+    return f"{accuracy.rows} rows" + (f", SQNR {sqnr(decibels(max(noises)), ' dB')}" if noises else "")
 
 
 def _rows(store: Store, ref: Ref) -> str:
