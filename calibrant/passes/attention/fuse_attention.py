@@ -77,7 +77,7 @@ class _Fuser:
         if masks and key not in self.shared:
             rows, columns = write("Shape", queries, start=1, end=2), self._length(write, keys, key_axis)
             # ONNX Runtime 1.20 misreads a bias that has several rows of the batch and one head.
-            heads = write("Where", write("Greater", write("Shape", queries, end=1), 1), [block.keys.count], [1])
+            heads = write("Where", write("Equal", write("Shape", queries, end=1), 1), [1], [block.keys.count])
             bias = write("Expand", summed_masks(write, masks), write("Concat", [1], heads, rows, columns, axis=0))
             if block.group > 1:
                 copies = write("Tile", bias, [1, 1, 1, block.group])

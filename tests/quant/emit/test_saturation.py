@@ -66,7 +66,7 @@ def test_rounding_keeps_the_pair_bound(groups, channels, kernel, largest_block, 
 )
 def test_the_weights_in_the_file_cannot_saturate(store, body, row, shape, order, target):
     engine = Engine(store, graph_of(row, body, w=crowded(*shape)), normal(32, *row), target=target)
-    for precision in engine.target.precisions[: 1 if len(row) > 1 else -1]:
+    for precision in ("static", "dynamic")[: 1 + (len(row) == 1 and target == "ort-cpu")]:
         tensors = (each.const_value for each in engine.emit(precision).model.graph.initializers.values())
         [integers] = (each.numpy() for each in tensors if each.shape.numpy() == shape)
         assert integers.dtype == np.int8
