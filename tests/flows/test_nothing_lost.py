@@ -19,6 +19,7 @@ from calibrant.config.loading import load_job
 from calibrant.errors import CalibrantError
 from calibrant.flows.quantize import read_ahead
 from calibrant.servers.mlflow_server import mlflow_server
+from calibrant.servers.prefect_server import secret_file
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.steps import all_steps
 from calibrant.store.verify import verify_store
@@ -163,6 +164,7 @@ def test_a_full_disk_is_one_message_and_finished_steps_are_kept(tmp_path, home, 
 
 def test_an_mlflow_outage_keeps_the_work_and_no_password_is_written_anywhere(tmp_path, new_home, expected):
     home, remote, job = tmp_path / "home", new_home(), write_tiny_job(tmp_path, out="int8.onnx", registry="net")
+    secret_file(remote).write_text(f"ann:{PASSWORD}")
     with mlflow_server(remote, 0) as server:
         server.wait_until_ready()
     address = server.url.replace("//", f"//ann:{PASSWORD}@")
@@ -179,4 +181,4 @@ def test_an_mlflow_outage_keeps_the_work_and_no_password_is_written_anywhere(tmp
 
     assert PASSWORD not in str([down, back])
     files = [path for folder in (home, remote) for path in folder.rglob("*") if path.is_file()]
-    assert [path for path in files if PASSWORD.encode() in path.read_bytes()] == []
+    assert [path for path in files if PASSWORD.encode() in path.read_bytes()] == [secret_file(remote)]

@@ -6,7 +6,7 @@ from support.graphs import model_of, outputs_of
 
 from calibrant.config.gate import MetricOptions, OutputOptions
 from calibrant.evaluate.reference import Reference, reference_outputs
-from calibrant.inspection.models import ModelFile
+from calibrant.inspection.models import ModelOutline
 from calibrant.store.map_types import from_proto, to_proto
 
 PIPELINE = """g (float[n, 32] x) => (seq(map(string, float)) y) {
@@ -31,7 +31,7 @@ def test_a_zipmap_is_judged_as_class_scores_and_kept(store):
     emitted = engine.emit()
     [want], [got] = (outputs_of(each, engine.data) for each in (model, onnx.load(emitted.file)))
     assert np.allclose(*([[row[name] for name in "abc"] for row in rows] for rows in (want, got)), atol=0.05)
-    assert emitted.coverage.int8_weight_share == 1 and ModelFile(emitted.file).facts().outputs[0].dtype == "sequence"
+    assert emitted.coverage.int8_weight_share == 1 and ModelOutline(emitted.file).facts().outputs[0].dtype == "sequence"
     rows = store_dataset(store, engine.source, engine.data)
     made = reference_outputs(store, source=engine.source, rows=rows, outputs=OutputOptions(), metric=MetricOptions())
     assert Reference.get(store, made).layouts[0].kind == "probabilities"
