@@ -9,13 +9,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from prefect import flow
+from prefect import flow, get_run_logger
 from prefect.client.schemas.objects import State
 from prefect.runtime import deployment, flow_run
 from prefect.states import Completed
 
+from calibrant import progress
 from calibrant.config.operations import RetentionOptions
-from calibrant.errors import GateError, InputError
+from calibrant.errors import GateError, InputError, printable, redact
 from calibrant.flows.ending import completed, failed, is_news, naming_its_ending
 from calibrant.flows.serve.timetable import GC_FLOW, JOB_FLOW, load_scheduled_job, run_name
 from calibrant.imports import quick_imports
@@ -105,10 +106,11 @@ def _inputs_digest(run: JobRun) -> str | None:
         from calibrant.flows.quantize import read_ahead
         from calibrant.targets.table import load_target
 
-    job = run.job
+    job, log, pace = run.job, get_run_logger(), progress.Pace("Inputs")
     with suppress(InputError):
-        # Outside the flow's context these steps are no tasks, so the DAG does not show them twice.
-        read = Context().run(read_ahead, run)
+        with progress.listening(pace), progress.telling(pace, lambda line: log.info(printable(redact(line)))):
+            # Outside the flow's context these steps are no tasks, so the DAG does not show them twice.
+            read = Context().run(read_ahead, run)
         settings = job.model_dump(exclude={"schedule": True, "home": True, "execution": {"dask"}})
         targets = [load_target(name) for name in job.target]
         return step_key(
