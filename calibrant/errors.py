@@ -16,7 +16,9 @@ DISK_FULL = (
 )
 _STRING = r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # What a user's code said, or a quotation, unless the word before it shows that it is no cell.
-_QUOTED = re.compile(rf"(?P<name>(?:column|input|takes|--set) {_STRING})|{_STRING}|(?<=failed with ).*", re.DOTALL)
+_QUOTED = re.compile(
+    rf"(?P<name>(?:column|input|takes|--set) {_STRING})|{_STRING}|(?<=failed with )(?P<kind>\w+: )?.*", re.DOTALL
+)
 
 
 class CalibrantError(Exception):
@@ -56,7 +58,7 @@ def redact(text: str) -> str:
 def explain(error: BaseException, *, quoting_data: bool = False) -> str:
     """The one message that a user sees for a failure."""
     if isinstance(error, DataError) and not quoting_data:
-        return printable(redact(_QUOTED.sub(lambda found: found["name"] or "...", str(error))))
+        return printable(redact(_QUOTED.sub(lambda found: found["name"] or f"{found['kind'] or ''}...", str(error))))
     if isinstance(error, CalibrantError):
         return printable(redact(str(error)))
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -130,7 +130,8 @@ def test_trigger_gives_the_exit_code_of_the_run(service, promoted, folder):
     assert (failed.code, failed.json["status"]) == (3, "failed")
     assert "Nothing has changed" in failed.json["error"]
     bad = calibrant("trigger", "nightly", "--wait", "--home", service.home)
-    assert (bad.code, "no route to db://warehouse" in bad.stderr) == (2, True)
+    # What the user's code said may quote a row, so the server gets only its type.
+    assert (bad.code, bad.stderr.endswith("rows.py:rows failed with OSError: ...\n")) == (2, True), bad
     unknown = calibrant("trigger", "weekly", "--home", service.home)
     assert (unknown.code, "tiny, nightly, gc" in unknown.stderr) == (2, True)
 
