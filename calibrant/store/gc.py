@@ -92,7 +92,8 @@ def collect_garbage(
             *old_claims,
             *_older(downloads_folder(store), recent_since),
             *_older(store.scratch, busy_since),
-            *(path for path in _older(store.leases, busy_since) if not is_held(path)),
+            # A lease that is being made has another suffix, and is not held yet.
+            *(path for path in _older(store.leases, busy_since) if path.suffix == ".lease" and not is_held(path)),
         ]
         freed = sum(map(_size, garbage))
         if not dry_run:
