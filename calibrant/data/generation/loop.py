@@ -79,9 +79,9 @@ class Generator(FeedSource):
         ]
 
     def probes(self, feeds: Feeds) -> list[Feeds]:
-        return [feeds, self.padded_pair(feeds)] if self.generation.takes_batches else [feeds]
+        return [feeds, self._padded_pair(feeds)] if self.generation.takes_batches else [feeds]
 
-    def padded_pair(self, feeds: Feeds) -> Feeds:
+    def _padded_pair(self, feeds: Feeds) -> Feeds:
         """One row and a shorter copy of it, padded as consumers pad: before a prompt, and after an encoder's input."""
         encoder, call = self.generation.encoder, self.generation.first
         mask = encoder.mask if encoder else call.mask
@@ -149,7 +149,7 @@ class _Decoding:
         """Of the latest step."""
         self._encoded = self._encoded_mask = None
         if encoder := generation.encoder:
-            self._encoded = session({name: feed for name, feed in feeds.items() if name != FOLLOWED})[encoder.encoded]
+            self._encoded = session({name: feed for name, feed in feeds.items() if name != FOLLOWED})[0]
             unmasked = np.ones(self._encoded.shape[:2], np.int64)
             self._encoded_mask = feeds[encoder.mask] if encoder.mask else unmasked
         rows = len(feeds[generation.first.tokens] if self._encoded is None else self._encoded)

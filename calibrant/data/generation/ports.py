@@ -17,6 +17,7 @@ from calibrant.data.generation.spec import (
     Generation,
     own_name,
 )
+from calibrant.data.input_names import CACHE_SWITCH, MASKS, POSITIONS, TOKEN_IDS
 from calibrant.errors import InputError
 from calibrant.graph.parts import Part
 from calibrant.graph.signature import Port, Signature
@@ -26,12 +27,12 @@ WIDEST_STATE = 16384
 PAST = re.compile(r"past(?:_key_values?)?[._]?(.*)", re.IGNORECASE | re.DOTALL)
 PRESENT = re.compile(r"(?:present|new|past)(?:_key_values?)?[._]?(.*?)(?:_out(?:put)?)?", re.IGNORECASE | re.DOTALL)
 ROLES = {
-    "tokens": ("input_ids", "decoder_input_ids", "input_word_ids", "token_ids", "tokens"),
-    "mask": ("attention_mask", "decoder_attention_mask", "attn_mask", "input_mask"),
-    "positions": ("position_ids",),
+    "tokens": (*TOKEN_IDS, "decoder_input_ids"),
+    "mask": (*MASKS, "decoder_attention_mask"),
+    "positions": POSITIONS,
     "cache_positions": ("cache_position",),
     "token_types": ("token_type_ids",),
-    "switch": ("use_cache_branch",),
+    "switch": (CACHE_SWITCH,),
 }
 FROM_THE_ENCODER = {"encoded": ("encoder_hidden_states",), "encoded_mask": ("encoder_attention_mask",)}
 
@@ -72,7 +73,7 @@ def find_generation(
     encoder = None
     if has_encoder:
         mask = next((name for name in parts[0].inputs if name in ROLES["mask"]), None)
-        encoder = EncoderCall(mask=mask, encoded=0)
+        encoder = EncoderCall(mask=mask)
     first, later = (pick(decoders, key=lambda call: len(call.pasts)) for pick in (min, max))
     text = metric.labels == "text"
     usual = STEPS_FOR_TEXT if text else STEPS_AFTER_AN_ENCODER if encoder else STEPS_AFTER_A_PROMPT

@@ -49,8 +49,9 @@ class DecoderCall(Record):
 
 
 class EncoderCall(Record):
+    """The encoder is the first part, and its first output goes to the decoder."""
+
     mask: str | None
-    encoded: int
 
 
 class Generation(Record):

@@ -7,7 +7,7 @@ from typing import Any
 
 from calibrant.config.reading import ReadOptions
 from calibrant.data.formats.table import WORD_NAMES, Table, find_column
-from calibrant.data.prepare.input_roles import TOKEN_IDS
+from calibrant.data.input_names import TOKEN_IDS
 from calibrant.errors import InputError
 from calibrant.modelio.hub import SCHEME, HubFile
 from calibrant.modelio.locate import sibling

@@ -2,14 +2,9 @@
 
 from calibrant.data.formats.table import plain_name, quoted
 from calibrant.data.generation.ports import empty_cache
+from calibrant.data.input_names import CACHE_SWITCH, MASKS, POSITIONS, TOKEN_IDS, TOKEN_TYPES
 from calibrant.errors import InputError
 from calibrant.graph.signature import Port, Signature
-
-TOKEN_IDS = ("input_ids", "input_word_ids", "token_ids", "tokens")
-MASKS = ("attention_mask", "input_mask", "attn_mask")
-TOKEN_TYPES = ("token_type_ids", "segment_ids", "input_type_ids")
-POSITIONS = ("position_ids",)
-CACHE_SWITCH = "use_cache_branch"
 
 
 class InputRoles:
