@@ -17,7 +17,8 @@ from suite.cases import describe, split_path
 
 CASES = ("minilm", "distilbert", "vit", "resnet50", "mobilenetv2", "mobilenetv3", "distilgpt2")
 AUTO, STATIC, CONTROL = "calibrant", "calibrant-static", "nncf-accuracy-control"
-PEERS = ("ort-default", "ort-static", "ort-dynamic", "nncf", CONTROL)
+FULL_BIAS, QUARK = "nncf-full-bias-correction", "quark-adaquant"
+PEERS = ("ort-default", "ort-static", "ort-dynamic", "nncf", FULL_BIAS, CONTROL, QUARK)
 QUANTIZERS = (AUTO, STATIC, *PEERS)
 OPENVINO_OURS, OPENVINO_NNCF = "openvino-calibrant", "openvino-nncf"
 ONCE, TENFOLD = "samples-x1", "samples-x10"
@@ -96,7 +97,11 @@ class Bench:
         return folder / source.name
 
     def run_peer(self, case: str, peer: str, cap: int = 0) -> Row:
-        done = measured(self.python, "-m", "suite.peers", self.cache / case, peer, self._cleared(case, peer), cap)
+        python = self.python
+        if peer == QUARK:
+            output_of(HERE / "suite/setup", self.cache, "quark")
+            python = self.cache / "quark/bin/python"
+        done = measured(python, "-m", "suite.peers", self.cache / case, peer, self._cleared(case, peer), cap)
         if done.code == -signal.SIGALRM:
             return {"capped": True, "seconds": cap, "peak_gb": done.peak_gb}
         if done.code:
