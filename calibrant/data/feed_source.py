@@ -35,6 +35,10 @@ class FeedSource:
     def vary(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         return batches
 
+    def longest(self, batches: Iterator[Batch]) -> Batch | None:
+        """One row made of many, for a model whose user will go on for longer than any of them."""
+        return None
+
     def probes(self, feeds: Feeds) -> list[Feeds]:
         """The batch, and other forms of it that a rewritten model must take as its source does."""
         return [feeds]

@@ -65,7 +65,7 @@ def split_data(
         own = generation and generation.model_copy(
             update={
                 "takes_batches": source.batched and not source.fixed_batch,
-                "lengthened": not (steps or generation.encoder),
+                "lengthened": steps != CALIBRATED_STEPS and not generation.encoder,
             }
         )
         own = own.before_the_gate(steps) if own and steps else own

@@ -1,7 +1,10 @@
 """Runs a model beside its source on forms of the gate's rows that its user may feed, and the other steps never do."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import starmap
 
 import numpy as np
 
@@ -20,6 +23,8 @@ from calibrant.graph.signature import signature_of
 from calibrant.modelio.pooling import is_pooled
 from calibrant.records import Record, Ref
 from calibrant.results import Check
+from calibrant.runtime.heap import returning_memory
+from calibrant.runtime.protocol import Session
 from calibrant.store.documents import Document
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
@@ -27,9 +32,12 @@ from calibrant.store.objects import Store
 ROWS, GENERATING_ROWS, ODD_BATCH = 8, 1, 7
 ALONE, GIVEN, PADDING = "one at a time", "as given", "at padded positions"
 BATCH, PROMPTS, LENGTH = "in another batch", "in a padded batch", "at another length"
+JOINED = "joined into a long prompt"
 SAME_ROWS = ALONE, GIVEN, BATCH
 # How many times its limit an error may be. A few rows are a rough measure, and a cut row is like none of the data.
 SLACK, WIDE_SLACK = 4, 16
+
+Answer = tuple[Batch, list[Array]]
 
 
 class FormResult(Record):
@@ -51,16 +59,22 @@ def try_in_use(store: Store, *, emitted: Ref, reference: Ref, runtime: str, padd
     """
     stored = Reference.get(store, reference)
     dataset = Dataset(store, stored.rows)
-    source = dataset.source.drive(open_in_runtime(store, store.path(stored.source), "onnxruntime"))
-    candidate = dataset.source.drive(open_in_runtime(store, store.path(emitted), runtime))
+    model = get_graph(store, stored.source)
+    ports = signature_of(model).inputs
+    if padded_outputs is None:
+        padded_outputs = not is_pooled(store, model)
+    free = {port.name: [not isinstance(size, int) for size in port.shape or ()] for port in ports}
+    forms = _forms(dataset, free, stored.batch_size, padded_outputs)
+    # One model at a time, as each may be large.
+    with returning_memory():
+        answered = _answered(
+            forms, stored.drive(store, open_in_runtime(store, store.path(stored.source), "onnxruntime"))
+        )
+    candidate = stored.drive(store, open_in_runtime(store, store.path(emitted), runtime))
 
-    def trial(form: str, batches: Sequence[Batch]) -> FormResult | None:
+    def trial(form: str, answers: list[Answer]) -> FormResult | None:
         comparison = None
-        for batch in batches:
-            try:
-                expected = source(batch.feeds)
-            except Exception:  # Runtimes' errors share no base class.
-                continue
+        for batch, expected in answers:
             try:
                 actual = candidate(stored.follow(dataset.source, batch.feeds, expected))
             except Exception:
@@ -71,13 +85,19 @@ def try_in_use(store: Store, *, emitted: Ref, reference: Ref, runtime: str, padd
             comparison.add(Expected(batch, expected, [NO_PARTS] * len(expected)), actual)
         return FormResult(form=form, deviations=comparison.deviations()) if comparison and comparison.judges else None
 
-    model = get_graph(store, stored.source)
-    ports = signature_of(model).inputs
-    if padded_outputs is None:
-        padded_outputs = not is_pooled(store, model)
-    free = {port.name: [not isinstance(size, int) for size in port.shape or ()] for port in ports}
-    forms = _forms(dataset, free, stored.batch_size, padded_outputs)
-    return InUse(trials=tuple(filter(None, (trial(form, batches) for form, batches in forms if batches)))).put(store)
+    return InUse(trials=tuple(filter(None, starmap(trial, answered.items())))).put(store)
+
+
+def _answered(forms: Iterator[tuple[str, list[Batch]]], source: Session) -> dict[str, list[Answer]]:
+    """By form, the batches that the source runs."""
+    answered = defaultdict(list)
+    for form, batches in forms:
+        for batch in batches:
+            with suppress(Exception):  # Runtimes' errors share no base class.
+                # As copies: the runtime's own arrays would keep its memory alive.
+                outputs = list(map(np.array, source(batch.feeds)))
+                answered[form].append((batch, outputs))
+    return answered
 
 
 def in_use_check(tried: InUse, usual: Sequence[Deviation], options: GateOptions) -> Check:
@@ -118,6 +138,7 @@ def _forms(
     yield ALONE, alone
     if not is_plain:
         yield PROMPTS, [_whole(alone[0], feeds) for feeds in dataset.source.probes(alone[0].feeds)[1:]]
+        yield JOINED, [*filter(None, [dataset.source.longest(dataset.batches(1))])]
         return
     yield GIVEN, given
     yield PADDING, [replace(batch, mask=None) for batch in given if padded_outputs and batch.mask is not None]

@@ -16,10 +16,13 @@ DOUBLINGS = range(-8, 16)
 SURPRISE = 2
 
 
-def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: float) -> Selection:
-    """`price` is the share of the time that an error as large as the gate's limit is worth."""
+def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: float, *, open_ended: bool) -> Selection:
+    """`price` is the share of the time that an error as large as the gate's limit is worth.
+
+    An `open_ended` model will read longer texts than it was calibrated on, whose values outgrow any static range.
+    """
     start, max_kl = predictor.point(top), max(trials.max_kl, 1e-9)
-    units = predictor.alternatives(top)
+    units = [unit[1:] if open_ended and _needs_no_ranges(unit) else unit for unit in predictor.alternatives(top)]
     everything = [[predictor.point(top | each) for each in unit] for unit in units]
     # Float compute holds a weight in FP32 in memory, so where there are blocks only the gate can ask for it.
     small = [
@@ -65,3 +68,8 @@ def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: f
             if precision != top[name]
         },
     )
+
+
+def _needs_no_ranges(unit: list[Precisions]) -> bool:
+    """Whether it has integer kernels besides the static one, which comes first."""
+    return any(precision.is_integer for each in unit[1:] for precision in each.values())

@@ -54,7 +54,7 @@ def choose_precisions(
     def emit(precisions: Precisions) -> Ref:
         return put_graph(store, quantized_graph(store, graph, planned, fitted, precisions, target))
 
-    trials = Trials(store, emit, reference, target, gate, options.margin, sum(seen.multiplies.values()) / seen.rows)
+    trials = Trials(store, emit, reference, target, gate, options.margin, seen.row_multiplies)
     obstacles = {layer.name: why for layer in planned.layers if (why := obstacle(layer, fitted, wanted))}
     notes = []
     if unreached := [name for name, why in obstacles.items() if why == UNREACHED]:
@@ -78,8 +78,8 @@ def choose_precisions(
         trials.accepts(top)
     elif precision != "auto":
         decision = closest_plan(top, predictor, trials)
-    elif StoredRows.get(store, Reference.get(store, reference).rows).generation:
-        decision = best_bargain(top, predictor, trials, options.error_price)
+    elif generation := StoredRows.get(store, Reference.get(store, reference).rows).generation:
+        decision = best_bargain(top, predictor, trials, options.error_price, open_ended=not generation.encoder)
     else:
         decision = fastest_plan(top, predictor, trials, options, race=target.speed_gated, timed=prices.timed)
     in_float = predictor.point(top_precisions(planned, fitted, WEIGHTS)).time

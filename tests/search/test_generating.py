@@ -74,15 +74,15 @@ def test_a_little_time_is_not_worth_more_error_though_the_gate_would_allow_it(se
     times = {"prompt": (3, 1.99, 2), "token": (5, 0.999, 1), "max_kl": 0.1}
     choice, precisions = search.choose(**times)
     assert precisions == {"blocks8"} and len(choice.trials) == 1
-    assert search.choose(**times, error_price=1e-5)[1] <= {"static", "dynamic"}
+    assert search.choose(**times, error_price=1e-5)[1] == {"dynamic"}
 
 
-def test_much_time_is_worth_it(search):
-    assert search.choose((300, 50, 200), (5, 1, 1), 1)[1] <= {"static", "dynamic"}
+def test_much_time_is_worth_it_but_never_static_ranges(search):
+    assert search.choose((300, 50, 200), (5, 1, 1), 1)[1] == {"dynamic"}
 
 
 def test_a_prompt_is_not_read_more_slowly_than_in_float(search):
-    assert search.choose((1.9, 1.5, 2), (5, 1, 1), 0.1)[1] & {"static", "dynamic"}
+    assert search.choose((1.9, 1.5, 2), (5, 1, 1), 0.1)[1] >= {"dynamic"}
 
 
 def test_a_prompt_and_a_token_each_cost_only_the_branch_that_they_take(search):

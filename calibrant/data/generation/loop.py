@@ -18,6 +18,8 @@ FOLLOWED = "calibrant.followed_tokens"
 # A position's logits take 200 kB or more, so these many stand for a prompt.
 JUDGED_POSITIONS = 32
 LONG_EVERY, ROWS_IN_A_LONG_ONE = 8, 4
+# All of its logits are held at once.
+LONGEST_PROMPT = 1024
 CACHE_NOISE = 1e-3
 # The check of the cache takes this many.
 FEWEST_STEPS = 2
@@ -51,16 +53,30 @@ class Generator(FeedSource):
         if not self.generation.lengthened:
             yield from batches
             return
-        name, recent = self.generation.first.tokens, deque[Array](maxlen=ROWS_IN_A_LONG_ONE)
-        room = (self.generation.most_positions or 0) - self.generation.new_tokens
+        recent = deque[Batch](maxlen=ROWS_IN_A_LONG_ONE)
         for number, batch in enumerate(batches, 1):
-            recent.append(batch.feeds[name])
-            # Without a stated limit, a longer prompt might run off a table of positions.
-            is_long = number % LONG_EVERY == 0 and room > recent[-1].shape[1] and batch.labels is None
-            if is_long:
-                given = {key: batch.feeds[key] for key in self.generation.first.given}
-                batch = replace(batch, feeds=given | {name: np.concatenate(recent, 1)[:, -room:]}, mask=None)
-            yield batch
+            recent.append(batch)
+            is_long = number % LONG_EVERY == 0 and batch.labels is None
+            yield (is_long and self._joined(recent)) or batch
+
+    def longest(self, batches: Iterator[Batch]) -> Batch | None:
+        if not self.generation.lengthened:
+            return None
+        taken, length = [], 0
+        while length < LONGEST_PROMPT and (batch := next(batches, None)):
+            taken.append(batch)
+            length += batch.feeds[self.generation.first.tokens].shape[1]
+        return self._joined(taken, LONGEST_PROMPT)
+
+    def _joined(self, batches: Sequence[Batch], most: float = np.inf) -> Batch | None:
+        """The last one with the others' text before its own. None if there is no room for that."""
+        call, last = self.generation.first, batches[-1]
+        # Without a stated limit, a longer prompt might run off a table of positions.
+        room = int(min((self.generation.most_positions or 0) - self.generation.new_tokens, most))
+        if room <= last.feeds[call.tokens].shape[1]:
+            return None
+        tokens = np.concatenate([batch.feeds[call.tokens] for batch in batches], 1)[:, -room:]
+        return replace(last, feeds={key: last.feeds[key] for key in call.given} | {call.tokens: tokens}, mask=None)
 
     def workloads(self, session: Session, batch: Batch, rows: int | None) -> list[Workload]:
         runs: list[Feeds] = []

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from calibrant.arrays import Array, Floats
 from calibrant.quant.calibrate.sampling import SampledValues
+from calibrant.quant.spec.plan import Plan
 from calibrant.records import Record, Ref
 from calibrant.store.documents import Document, get_table, put_table
 from calibrant.store.objects import Store
@@ -26,6 +27,8 @@ class Stream(Record):
 
 class Statistics(Document):
     rows: int
+    noisy_keys: tuple[int, ...] = ()
+    """Of those rows that are noisy copies."""
     ranges: Ref
     """Parquet: each variable's lowest and highest value, by half of the rows and by channel."""
     variables: dict[int, Stream]
@@ -33,6 +36,10 @@ class Statistics(Document):
     """By Conv layer. A pointwise Conv has none: its patches are its input's sample."""
     multiplies: dict[str, float]
     """Over all rows, by the name of the plan's product."""
+
+    @property
+    def row_multiplies(self) -> float:
+        return sum(self.multiplies.values()) / self.rows
 
 
 @dataclass
@@ -70,6 +77,12 @@ def get_ranges(store: Store, ref: Ref) -> list[Range]:
     ]
 
 
+def variable_sizes(store: Store, plan: Plan, statistics: Statistics) -> list[float]:
+    """Each variable's elements, over all rows."""
+    ranges = get_ranges(store, statistics.ranges)
+    return [float(each.count.sum()) * variable.channels for each, variable in zip(ranges, plan.variables, strict=True)]
+
+
 def _record(width: int) -> np.dtype[Any]:
     """16 bits a value, under one scale a position: half the disk of float32, and no overflow as in float16."""
     return np.dtype([("key", "<u8"), ("position", "<u4"), ("scale", "<f4"), ("values", "<i2", (width,))])
@@ -86,12 +99,13 @@ def to_records(sample: SampledValues) -> Array:
     return records if finite.all() else records[finite]
 
 
-def read_sample(store: Store, stream: Stream) -> SampledValues:
-    """In an order that does not depend on how the rows were batched."""
+def read_sample(store: Store, stream: Stream, about: int | None = None) -> SampledValues:
+    """In an order that does not depend on how the rows were batched. With `about`, thinned to that many positions."""
     parts = [np.memmap(store.path(part), _record(stream.width), "r").view(np.ndarray) for part in stream.parts]
     records = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    order = np.lexsort((records["position"], records["key"]))
-    values = records["values"][order] * records["scale"][order, None]
+    order = np.lexsort((records["position"], records["key"]))[:: len(records) // about | 1 if about else 1]
+    values = records["values"][order].astype(np.float32)
+    values *= records["scale"][order, None]
     return SampledValues(records["key"][order], records["position"][order].astype(np.intp), values)
 
 
@@ -102,6 +116,7 @@ def merge_statistics(store: Store, *, shards: Sequence[Ref]) -> Ref:
         ranges = [one.merged(other) for one, other in zip(ranges, get_ranges(store, part.ranges), strict=True)]
     return Statistics(
         rows=sum(part.rows for part in parts),
+        noisy_keys=tuple(sorted(key for part in parts for key in part.noisy_keys)),
         ranges=put_ranges(store, get_table(store, parts[0].ranges)["variable"].to_pylist(), ranges),
         variables=_join([part.variables for part in parts]),
         patches=_join([part.patches for part in parts]),

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx.numpy_helper import from_array, to_array
 from support.datasets import store_dataset
 from support.generative import WIDTH, WORDS, decoder, encoder_decoder, prompts
 from support.graphs import load, outputs_of
@@ -14,6 +15,7 @@ from calibrant.errors import InputError
 from calibrant.evaluate.fidelity import measure_fidelity
 from calibrant.evaluate.reference import Reference, reference_outputs
 from calibrant.gate.head_to_head import compare_models
+from calibrant.gate.in_use import InUse, in_use_check, try_in_use
 from calibrant.graph.parts import open_in_runtime
 from calibrant.graph.signature import signature_of
 from calibrant.store.graphs import get_graph
@@ -142,6 +144,22 @@ def test_some_gate_prompts_are_longer_within_the_models_limit(store):
     rows = gate_rows(store, load(store, decoder()), max_position_embeddings=60)
     lengths = [batch.feeds["input_ids"].shape[1] for batch in Dataset(store, rows).batches(8)]
     assert set(lengths) == {12, 60 - 16} and lengths.count(12) > 0.8 * len(lengths)
+
+
+def test_a_model_that_goes_wrong_only_at_late_positions_fails_in_use(store):
+    source, late = load(store, decoder()), decoder()
+    [places] = (each for each in late.graph.initializer if each.name == "places")
+    places.CopyFrom(from_array(to_array(places) * np.where(np.arange(128) < 100, 1, -8)[:, None].astype("f"), "places"))
+    reference = reference_of(store, source, max_position_embeddings=128)
+
+    def check(model):
+        usual = measure_fidelity(store, reference, session_of(store, model), GateOptions())
+        assert usual.budget_share < 1
+        tried = try_in_use(store, emitted=model, reference=reference, runtime="onnxruntime")
+        return in_use_check(InUse.get(store, tried), usual.deviations, GateOptions())
+
+    assert check(source).passed
+    assert check(load(store, late)).message.startswith("rows joined into a long prompt")
 
 
 def test_a_left_padded_row_is_run_as_it_would_be_alone(store):
