@@ -65,8 +65,8 @@ class TimingOptions(Section):
     """Rows in the timed batch: 8, or 1 for a generative model. Set it to what the model will serve."""
     threads: int = Field(default=0, ge=0, le=1024)
     """The runtime's threads. 0 is the runtime's default."""
-    seconds: float = Field(default=1.5, gt=0, le=600)
-    """How long to measure. A model that seems too slow is measured for longer."""
+    seconds: float | None = Field(default=None, gt=0, le=600)
+    """How long to measure: 1.5, or less for a clear gain. A model that seems too slow is measured for longer."""
 
 
 class GateOptions(Section):

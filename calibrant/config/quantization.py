@@ -26,6 +26,8 @@ class CalibrationOptions(Section):
     """Batches shrink until their activations fit in this much memory."""
     sampled_positions: int = Field(4096, ge=64)
     """Tokens or pixels kept per variable, for choosing ranges and for error-feedback rounding."""
+    noisy_share: float = Field(0.04, ge=0, le=1)
+    """Noisy copies of colour photos to calibrate on as well, as a share of the rows."""
 
 
 class FitOptions(Section):
@@ -50,7 +52,7 @@ class FitOptions(Section):
 class SearchOptions(Section):
     """How each layer's precision is chosen."""
 
-    speed_slack: float = Field(0.03, ge=0)
+    speed_slack: float = Field(0.05, ge=0)
     """The share of the fastest plan's time that may be spent on accuracy."""
     float_share: float = Field(0.04, ge=0, le=0.5)
     """The share of weights that may stay in float for accuracy, beyond what the gate demands."""

@@ -40,6 +40,13 @@ class Twin:
     value: str
     factors: Floats | float = 1
     shifts: Floats | float = 0
+    is_floored: bool = False
+    """Whether values below `shifts` are cut off on purpose, as a later Relu hides them."""
+
+    def comparable(self, expected: Array) -> Array:
+        return (
+            np.moveaxis(np.maximum(np.moveaxis(expected, 1, -1), self.shifts), -1, 1) if self.is_floored else expected
+        )
 
     def restore(self, values: Array, layer: Layer) -> Array:
         axis = 1 if layer.kind == "conv" else -1
@@ -63,7 +70,7 @@ def measure_depth(store: Store, *, graph: Ref, emitted: Ref, plan: Ref, fit: Ref
         actual = Probe(store, emitted, values=[twin.value for twin in twins.values()], source=source).run(feeds)
         for layer, twin in twins.items():
             restored = (twin.restore(values, layer) for values in actual.values[twin.value])
-            if (noise := _noise(expected.values[layer.output], restored, batch)) is not None:
+            if (noise := _noise(map(twin.comparable, expected.values[layer.output]), restored, batch)) is not None:
                 figures[layer.name] = round(decibels(noise), 2)
     return Depth(rows=len(batch), sqnr_db=figures).put(store)
 
@@ -78,8 +85,8 @@ def _twins(model: ir.Model, plan: Plan, encodings: dict[int, Encoding]) -> Itera
             yield layer, Twin(*rescaled)
         elif layer.node in integers and layer.writes is not None:
             # Inside an integer chain there is no float result, only the kernel's integers.
-            encoding = encodings[layer.writes]
-            yield layer, Twin(integers[layer.node], encoding.channel_scales, encoding.limits[0])
+            encoding, is_floored = encodings[layer.writes], plan.variables[layer.writes].added_to is not None
+            yield layer, Twin(integers[layer.node], encoding.channel_scales, encoding.limits[0], is_floored)
 
 
 def _noise(expected: Iterable[Array], actual: Iterable[Array], batch: Batch) -> float | None:

@@ -37,11 +37,12 @@ def serving_scales(store: Store, champion: Champion, new_graph: Ref) -> tuple[Re
 
 def measure_drift(store: Store, *, plan: Ref, statistics: Ref, fit: Ref) -> Ref:
     """`statistics` are of the new data, on the graph and plan that `fit` came from."""
-    variables, seen = Plan.get(store, plan).variables, Statistics.get(store, statistics).variables
+    variables, seen = Plan.get(store, plan).variables, Statistics.get(store, statistics)
     rows = []
     for index, encoding in get_encodings(store, Fit.get(store, fit).scales).items():
-        if index in seen:
-            values, (low, high) = read_sample(store, seen[index]).values, encoding.limits
+        if index in seen.variables:
+            sample, (low, high) = read_sample(store, seen.variables[index]), encoding.limits
+            values = sample.values[~np.isin(sample.keys, np.array(seen.noisy_keys, np.uint64))]
             if matters := variables[index].matters:
                 values = np.clip(values, matters.low, matters.high)
             clipped = (values < low - encoding.channel_scales / 2) | (values > high + encoding.channel_scales / 2)

@@ -13,6 +13,8 @@ from calibrant.runtime.timing import Race, Speed
 from calibrant.store.documents import Document
 from calibrant.store.objects import Store
 
+SECONDS = 1.5
+
 
 class Timing(Document):
     speed: Speed
@@ -48,7 +50,8 @@ def measure_speed(
     base, other = (partial(open_in_runtime, store, store.path(ref), runtime, spin=True) for ref in (source, emitted))
     race = Race(base, other, options.threads)
     workloads = Dataset(store, rows).workloads(race.base, options.batch_size)
-    speeds = {workload.name: race.measure(workload.runs, options.seconds, min_speedup) for workload in workloads}
+    measure = partial(race.measure, seconds=options.seconds or SECONDS, wanted=min_speedup, hasty=not options.seconds)
+    speeds = {workload.name: measure(workload.runs) for workload in workloads}
     runs = [feeds for workload in reversed(workloads) for feeds in workload.runs]
     return Timing(
         speed=min(speeds.values(), key=lambda each: (each.reaches(min_speedup), each.speedup)),

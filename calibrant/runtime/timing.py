@@ -16,6 +16,8 @@ ATTEMPTS = 3
 # Two sessions of one model differ by this much, for as long as they live: their memory lies differently.
 SESSION_NOISE = 0.03
 DISPATCH_NOISE_SECONDS = 1e-5
+# A race is decided once its rounds are this far above the speed-up that is wanted, and this close to each other.
+CLEAR_LEAD, CLEAR_SCATTER = 1.25, 0.03
 
 Opener = Callable[[int], Session]
 """Opens a model with that many threads."""
@@ -63,16 +65,20 @@ class Race:
         """Runs the first model."""
         return self._opened()[0](feeds)
 
-    def measure(self, runs: Sequence[Feeds], seconds: float, wanted: float = 0) -> Speed:
-        """A speed-up that is not clearly the one wanted is measured again, in new sessions."""
+    def measure(self, runs: Sequence[Feeds], seconds: float, wanted: float = 0, *, hasty: bool = False) -> Speed:
+        """A speed-up that is not clearly the one wanted is measured again, in new sessions.
+
+        If `hasty`, one that clearly is ends the race before its time.
+        """
+        enough = CLEAR_LEAD * max(wanted, 1) if hasty else math.inf
         rounds: list[Round] = []
         for attempt in range(ATTEMPTS):
             if attempt:
                 self._sessions = []
-            rounds += self._rounds(runs, seconds)
+            rounds += self._rounds(runs, seconds, enough)
             if len(rounds) < MIN_ROUNDS:
                 self._busy, self._sessions = True, []
-                rounds = self._rounds(runs, seconds)
+                rounds = self._rounds(runs, seconds, enough)
             speed = summarize_rounds(rounds, busy=self._busy)
             if speed.settles(wanted):
                 break
@@ -82,7 +88,7 @@ class Race:
         self._sessions = self._sessions or [opener(1 if self._busy else self._threads) for opener in self._openers]
         return self._sessions
 
-    def _rounds(self, runs: Sequence[Feeds], seconds: float) -> list[Round]:
+    def _rounds(self, runs: Sequence[Feeds], seconds: float, enough: float) -> list[Round]:
         base, other = self._opened()
         for feeds in runs:
             base(feeds)
@@ -93,6 +99,8 @@ class Race:
         while max(len(rounds), disturbed) < MIN_ROUNDS or time.perf_counter() < deadline:
             if (first := self._burst(base, runs, burst)) and (second := self._burst(other, runs, burst)):
                 rounds.append((first, second))
+                if _are_clear(rounds, enough):
+                    break
             else:
                 disturbed += 1
         return rounds
@@ -108,6 +116,11 @@ class Race:
                 run(feeds)
             best = min(best, clock() - start or math.inf)
         return best if self._busy or not watch.was_disturbed() else None
+
+
+def _are_clear(rounds: Sequence[Round], speedup: float) -> bool:
+    is_ahead = all(base > other * speedup for base, other in rounds)
+    return len(rounds) >= MIN_ROUNDS and is_ahead and summarize_rounds(rounds).scatter <= CLEAR_SCATTER
 
 
 def summarize_rounds(rounds: Sequence[Round], *, busy: bool = False) -> Speed:

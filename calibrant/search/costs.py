@@ -7,9 +7,9 @@ from functools import cache, partial
 
 from pydantic import Field
 
-from calibrant.data.dataset import Dataset
+from calibrant.data.dataset import TIMED_ROWS, Dataset
 from calibrant.graph.parts import is_joined, open_in_runtime
-from calibrant.quant.calibrate.statistics import Statistics, get_ranges
+from calibrant.quant.calibrate.statistics import Statistics, variable_sizes
 from calibrant.quant.emit.step import quantized_graph
 from calibrant.quant.plan.region import Region, integer_region
 from calibrant.quant.spec.encoding import Encoding
@@ -30,6 +30,8 @@ from calibrant.targets.table import Target
 OPERATOR, REDUCTION = 1.3, 1.1
 # Around a Conv, the layout changes twice too.
 RELAYOUT = 2.5
+# A batch of this many multiplications keeps every kernel busy. More rows only scale each layer's time.
+ENOUGH_MULTIPLIES = 2e10
 
 
 class Costs(Document):
@@ -87,21 +89,21 @@ def measure_costs(
     in_openvino &= any(layer.kind == "conv" for layer in kernels) and not is_joined(get_graph(store, graph))
     if not (in_openvino or target.style.names_kernels) or not kernels:
         return counted_costs(planned, seen).put(store)
-    workloads = Dataset(store, rows).workloads(lazily(store, graph), batch_size)
-    # A large model loads much sooner with its own weights.
-    plans = [dict.fromkeys(static, FLOAT) if workloads[1:] else top_precisions(planned, fitted, WEIGHTS), static]
+    dataset, enough = Dataset(store, rows), math.ceil(ENOUGH_MULTIPLIES / (seen.row_multiplies + 1))
+    if not dataset.source.outputs and enough < (batch_size or TIMED_ROWS):
+        batch_size = enough
+    workloads = dataset.workloads(lazily(store, graph), batch_size)
+    # ONNX Runtime expands INT8 weights as it loads them, so a model's own are as fast, and load much sooner.
+    floats = top_precisions(planned, fitted, WEIGHTS)
+    plans = [floats if in_openvino else floats | {layer.name: FLOAT for layer in kernels}, static]
     plans += [top_precisions(planned, fitted, BLOCKS8)] * bool(fitted.blocks)
     profile = profile_in_openvino if in_openvino else profile_layers
     profiles = [
         profile(store, quantized_graph(store, graph, planned, fitted, precisions, target), workloads, threads)
         for precisions in plans
     ]
-    sizes = [
-        float(each.count.sum()) * variable.channels
-        for each, variable in zip(get_ranges(store, seen.ranges), planned.variables, strict=True)
-    ]
     region = integer_region(planned, static, fitted.encodings, chains=target.integer_chains)
-    table = _Table(planned, fitted, seen, kernels, region, sizes)
+    table = _Table(planned, fitted, seen, kernels, region, variable_sizes(store, planned, seen))
     first, *token = (table.costs(*times) for times in zip(*profiles, strict=True))
     return first.model_copy(update={"token": next(iter(token), None), "busy": machine_is_busy()}).put(store)
 

@@ -23,7 +23,7 @@ from calibrant.runtime.protocol import Session
 from calibrant.store.graphs import put_graph
 from calibrant.store.objects import Store
 
-FEWEST_RUNS, MOST_RUNS, SECONDS = 2, 20, 0.5
+FEWEST_RUNS, MOST_RUNS, SECONDS = 2, 10, 0.25
 FUSED_ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh")
 LABEL = re.compile(r"<layer (\d+)>")
 Item = TypeVar("Item")

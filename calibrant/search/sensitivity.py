@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from pydantic import Field
@@ -14,7 +15,7 @@ from calibrant.evaluate.fidelity import measure_fidelity
 from calibrant.evaluate.reference import Reference, reference_outputs
 from calibrant.graph.partition import partition
 from calibrant.progress import track
-from calibrant.quant.calibrate.statistics import Statistics
+from calibrant.quant.calibrate.statistics import Statistics, variable_sizes
 from calibrant.quant.spec.fit import Fitted, Rounded
 from calibrant.quant.spec.plan import Layer, Plan
 from calibrant.quant.spec.precision import BLOCKS8, DYNAMIC, STATIC, Precision
@@ -26,6 +27,8 @@ from calibrant.store.objects import Store
 
 # Multiplications for the whole step, which settle how many rows each measurement gets.
 BUDGET = 6e11
+# A depthwise network is bound by memory: writing an element takes as long as this many multiplications.
+ELEMENT_MULTIPLIES = 100
 # With 4 bits, the error depends far more on which layers have them.
 BUDGET_FOR_FOUR_BITS = 4 * BUDGET
 FEWEST_ROWS, MOST_ROWS = 2, 16
@@ -65,13 +68,15 @@ def measure_sensitivity(
     budget = BUDGET_FOR_FOUR_BITS if any(variant.bits == 4 for _, variant in fitted.weights) else BUDGET
     # A language model's first token outgrows static ranges, so their noise says little of any other precision's.
     twice = bool(generation and fitted.encodings and fitted.blocks)
-    row_runs = budget * seen.rows / (sum(seen.multiplies.values()) + 1) / (1 + twice)
+    elements = sum(variable_sizes(store, planned, seen)) / seen.rows
+    row_runs = budget / (max(seen.row_multiplies, ELEMENT_MULTIPLIES * elements) + 1) / (1 + twice)
     sources = _sources(planned, fitted)
     if generation or row_runs < GROUPED_BELOW * len(sources):
         sources = _grouped(planned, sources, seen, row_runs / ROWS_FOR_A_GROUP)
     rows = round(min(max(row_runs / len(sources), FEWEST_ROWS), FEWEST_ROWS * 2 if twice else MOST_ROWS))
     reference = _for_few_rows(store, reference, rows, outputs)
-    switched, predicted = SwitchedGraph(store, graph, planned, fitted), _Predicted(planned, fitted)
+    switched = SwitchedGraph(store, graph, planned, fitted, generates=bool(generation))
+    predicted = _Predicted(planned, fitted)
 
     def ratio(variables: list[int], tried: list[Rounded]) -> float:
         """Of the noise that is measured to that which the fit predicts. The fit's figures tell the causes apart."""
@@ -82,9 +87,12 @@ def measure_sensitivity(
 
     def measure(source: _Source) -> tuple[float, float]:
         variants = [predicted.variants(users[0].weight) for users in source.weights]
-        first = ratio(source.variables, [each[0] for each in variants])
-        has_blocks = any(index in fitted.blocks for index in source.variables)
-        return first, ratio([], [each[-1] for each in variants]) if twice and has_blocks and variants else first
+        first = partial(ratio, source.variables, [each[0] for each in variants])
+        if not (twice and variants and any(index in fitted.blocks for index in source.variables)):
+            return (first(),) * 2
+        other = ratio([], [each[-1] for each in variants])
+        # Beside blocks, a language model's layer is never static.
+        return first() if generation and generation.encoder else other, other
 
     static, dynamic, blocks, weights = {}, {}, {}, {}
     with threadpool_limits(1):

@@ -16,11 +16,12 @@ CHEAP: dict[Precision, str] = {
     WEIGHTS: "float compute adds less error, at little cost in time",
     FLOAT: "float weights add less error, at little cost in size",
 }
-# Below these, a profile is too rough to tell that integers win, and the two plans are raced.
-TRUSTED_SPEEDUP, TRUSTED_SECONDS = 1.4, 0.01
+# Below each of these speed-ups or its seconds, a profile is too rough to tell that integers win: the plans are raced.
+TRUSTED = {1.4: 0.01, 1.8: 0.003}
 # Spare time is spent only while each 1% of it takes away this many percent of the noise.
 NOISE_FOR_TIME = 6
 WORTH_BLOCKS = 0.02
+AS_GOOD = 1.15
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,12 @@ def fastest_plan(
         calmer = _within_slack(points[: max(in_float, chosen) + 1], chosen, options.speed_slack)
         chosen = calmer if trials.accepts(points[calmer].precisions) else chosen
     fast, slow = points[chosen], points[in_float]
-    trusted = timed and slow.time > max(TRUSTED_SECONDS, TRUSTED_SPEEDUP * fast.time)
+    trusted = timed and any(slow.time > max(seconds, speedup * fast.time) for speedup, seconds in TRUSTED.items())
     if chosen < in_float and race and not trusted and not trials.outruns(fast.precisions, slow.precisions):
         quickest = wished = in_float
         chosen = in_float + first_accepted(points[in_float:], trials)
     precisions = points[chosen].precisions
-    if race and chosen < in_float:
+    if race and any(precisions[name] == STATIC for name in predictor.convs):
         # A float Conv among integer ones makes the runtime change layouts, at a cost that the table does not show.
         whole = precisions | {name: top[name] for name in predictor.convs}
         if (
@@ -96,11 +97,14 @@ def _standard_if_as_fast(point: Point, top: Precisions, predictor: Predictor) ->
 
 
 def first_accepted(points: list[Point], trials: Trials) -> int:
-    """If none is, the last and most accurate."""
+    """If none is, the last and most accurate, or the first that passes the gate and is about as good."""
     first = 0
     if len(points) > 1 and not trials.accepts(points[0].precisions):
         first = bisect_left(points, True, 1, len(points) - 1, key=lambda point: trials.accepts(point.precisions))
-    trials.accepts(points[first].precisions)
+    if not trials.accepts(points[first].precisions) and (least := trials.budget_share(points[first].precisions)) < 1:
+        # What is left may be the runtime's own error, as with OpenVINO in bfloat16.
+        enough = min(least * AS_GOOD, (least + 1) / 2)
+        first = bisect_left(points, True, 0, first, key=lambda point: trials.budget_share(point.precisions) <= enough)
     return first
 
 

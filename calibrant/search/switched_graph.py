@@ -1,14 +1,14 @@
 """The float graph with a switch on each source of error, so that one session can measure them all."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 import onnx_ir as ir
 
-from calibrant.arrays import Array
+from calibrant.arrays import Array, Feeds
 from calibrant.graph.constants import constant_of
 from calibrant.graph.edit import Editor
-from calibrant.graph.parts import open_parts
+from calibrant.graph.parts import is_joined, open_parts
 from calibrant.graph.replay.session import Replay
 from calibrant.graph.scopes import values_by_name, walk
 from calibrant.quant.emit.conversions import denormalize, normalize
@@ -23,6 +23,7 @@ from calibrant.records import Ref
 from calibrant.runtime.ort import open_graph, session_options, session_run
 from calibrant.runtime.protocol import Session
 from calibrant.runtime.workers import THREADS_EACH
+from calibrant.search.resuming import Resuming
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
 
@@ -30,7 +31,7 @@ from calibrant.store.objects import Store
 class SwitchedGraph:
     """Weights and biases are inputs of the graph, and each variable passes through an If that may round it."""
 
-    def __init__(self, store: Store, graph: Ref, plan: Plan, fitted: Fitted) -> None:
+    def __init__(self, store: Store, graph: Ref, plan: Plan, fitted: Fitted, *, generates: bool = False) -> None:
         model = get_graph(store, graph)
         replay = Replay(model)
         self._store, self._fitted, self._users, self._editor = store, fitted, plan.users(), Editor(model)
@@ -57,7 +58,13 @@ class SwitchedGraph:
                 reader.replace_input_with(0, switched)
         for name in self._users:
             self._lift(values[name])
-        self._run = replay.session(open_parts(model, self._open))
+        self._run: Callable[[Feeds, Feeds], list[Array]]
+        # These are never fed the same twice, or need the whole model to be fed at all.
+        if generates or replay.is_needed or is_joined(model):
+            whole = replay.session(open_parts(model, self._open))
+            self._run = lambda feeds, changes: whole(feeds | self._idle | changes)
+        else:
+            self._run = Resuming(model, self._idle, self._open)
 
     def _open(self, part: ir.Model) -> Session:
         options = session_options(THREADS_EACH)
@@ -67,15 +74,15 @@ class SwitchedGraph:
     def rounding(self, variables: Collection[int], weights: Collection[Rounded]) -> Session:
         """The model with these variables and weights rounded, and its biases corrected for that."""
         switches = [self._switches[index] for index in variables]
-        settings = self._idle | {switch.name or "": np.array(True) for switch in switches}
+        settings: Feeds = {switch.name or "": np.array(True) for switch in switches}
         settings |= {each.weight: restore(self._store, self._users[each.weight][0], each) for each in weights}
         variants, corrections = {each.weight: each.variant for each in weights}, self._fitted.corrections
         for layer, bias in self._biases.items():
             if layer.weight in variants and (correction := corrections.get((layer.name, variants[layer.weight]))):
-                settings[bias] = settings[bias] + correction.weight_bias
+                settings[bias] = self._idle[bias] + correction.weight_bias
             if layer.reads in variables and (correction := corrections.get((layer.name, STATIC))):
-                settings[bias] = settings[bias] + correction.input_bias
-        return lambda feeds: self._run(feeds | settings)
+                settings[bias] = settings.get(bias, self._idle[bias]) + correction.input_bias
+        return lambda feeds: self._run(feeds, settings)
 
     def _add_input(self, idle: Array) -> ir.Value:
         value = ir.val(self._editor.namer.fresh("setting"), ir.DataType.from_numpy(idle.dtype), idle.shape)

@@ -81,7 +81,7 @@ class Trials:
         base, rival = (partial(self._open, plan, spin=True) for plan in (other, precisions))
         race = Race(base, rival, self._gate.timing.threads)
         for workload in Dataset(self._store, self._stored.rows).workloads(race.base, self._gate.timing.batch_size):
-            speed = race.measure(workload.runs, RACE_SECONDS)
+            speed = race.measure(workload.runs, RACE_SECONDS, hasty=True)
             if speed.speedup <= 1 + lead + min(speed.noise, 0.1):
                 self.lost_while_busy |= speed.busy
                 return False

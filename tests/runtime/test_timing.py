@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -53,6 +54,18 @@ def test_a_disturbed_race_is_run_on_one_thread_and_a_lost_one_in_new_sessions(mo
     assert (threads, speed.busy) == (opened, disturbed)
     turns = [name for name, before in zip(calls, [None, *calls], strict=False) if name != before]
     assert turns[-8:] == ["a", "b"] * 4
+
+
+@pytest.mark.parametrize(
+    ("others", "hasty", "rounds"),
+    [([1, 1, 1], True, 3), ([1, 1, 1], False, 9), ([1, 1.9, 1], True, 9), ([1, 1.2, 1.4, 1.2, 1.2, 1.2], True, 4)],
+)
+def test_a_hasty_race_ends_once_every_round_shows_the_same_clear_gain(monkeypatch, others, hasty, rounds):
+    bursts = [seconds for other in (others * 3)[:9] for seconds in (2, other)]
+    monkeypatch.setattr(Race, "_burst", lambda *_: bursts.pop(0))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: -len(bursts)))
+    assert Race(*[lambda _: lambda _: None] * 2, 1).measure([{}], 18, hasty=hasty).is_faster
+    assert 9 - len(bursts) // 2 == rounds
 
 
 @pytest.mark.skipif(not os.access("/proc/self/schedstat", os.R_OK), reason="the system does not tell of waiting")

@@ -27,7 +27,7 @@ WIDTH = 16
 
 @pytest.fixture(autouse=True)
 def no_races(monkeypatch):
-    monkeypatch.setattr(trials.Race, "measure", lambda *_: pytest.fail("the search timed a model"))
+    monkeypatch.setattr(trials.Race, "measure", lambda *_, **__: pytest.fail("the search timed a model"))
 
 
 class Search:
@@ -199,7 +199,9 @@ def test_costs_cover_each_kernel_and_are_timed_only_where_the_model_will_run(sto
 
 @pytest.mark.parametrize(("integer_seconds", "wins"), [(0.5, True), (1.0, False), (2.0, False)])
 def test_where_costs_cannot_tell_integers_must_win_a_race(many, monkeypatch, integer_seconds, wins):
-    monkeypatch.setattr(trials.Race, "measure", lambda *_: summarize_rounds([(1, integer_seconds)] * 8, busy=True))
+    monkeypatch.setattr(
+        trials.Race, "measure", lambda *_, **__: summarize_rounds([(1, integer_seconds)] * 8, busy=True)
+    )
     choice, precisions, _ = many.choose(20, costs=many.costs(timed=False))
     assert ("static" in precisions.values()) == wins != choice.busy
     assert any("no faster" in note for note in choice.notes) != wins

@@ -41,7 +41,7 @@ class Observer:
         filled = {name: [array for array in arrays if array.size] for name, arrays in values.items()}
         ranges = [Range.empty(variable.channels) for variable in self._plan.variables]
         picked: dict[int | str, list[Picked]] = {
-            index: list(self._scan(variable, filled[variable.value], batch, ranges[index]))
+            index: list(self._scan(variable, self._felt(variable, filled), batch, ranges[index]))
             for index, variable in enumerate(self._plan.variables)
         }
         for layer in self._plan.layers:
@@ -51,6 +51,14 @@ class Observer:
         real = len(batch) / batch.fed_rows
         multiplies = {product.name: _count_multiplies(product, shapes) * real for product in self._plan.products}
         return Observation(len(batch), ranges, {name: each for name, each in records.items() if len(each)}, multiplies)
+
+    def _felt(self, variable: Variable, seen: Seen) -> list[Floats]:
+        """A residual branch's lowest values only switch a Relu off, and its range need not reach them."""
+        arrays = seen[variable.value]
+        others = [] if variable.added_to is None else seen[self._plan.variables[variable.added_to].value]
+        if [each.shape for each in others] != [each.shape for each in arrays]:
+            return arrays
+        return [np.maximum(array, -other.clip(0)) for array, other in zip(arrays, others, strict=True)]
 
     def _scan(self, variable: Variable, arrays: list[Floats], batch: Batch, seen: Range) -> Iterator[Picked]:
         """Widens `seen` to the variable's finite values, and picks some positions."""

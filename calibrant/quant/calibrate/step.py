@@ -2,14 +2,17 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from calibrant.config.quantization import CalibrationOptions
+from calibrant.data.batch import Batch
 from calibrant.data.dataset import Dataset
 from calibrant.graph.memory.buffers import MemoryPlan, plan_memory
 from calibrant.progress import track
+from calibrant.quant.calibrate.noisy_copies import noisy_copies
 from calibrant.quant.calibrate.observer import Observer, counted_values
 from calibrant.quant.calibrate.probe import Probe
 from calibrant.quant.calibrate.statistics import Range, Statistics, Stream, put_ranges
@@ -36,12 +39,23 @@ def collect_statistics(
         if dataset.batched
         else 1
     )
-    batches = dataset.batches(max(1, min(options.batch_size, fitting)), shard=shard)
+    size = max(1, min(options.batch_size, fitting))
+    has_convs = any(layer.kind == "conv" for layer in planned.layers)
+    copied = round(len(dataset) * options.noisy_share / 2) if has_convs and not dataset.source.outputs else 0
+    noisy_keys: list[int] = []
+
+    def batches() -> Iterator[Batch]:
+        yield from dataset.batches(size, shard=shard)
+        for batch in dataset.batches(size, limit=copied, shard=shard) if copied else ():
+            for copy in noisy_copies(batch):
+                noisy_keys.extend(copy.keys.tolist())
+                yield copy
+
     count, multiplies = 0, Counter[str]()
     ranges = [Range.empty(variable.channels) for variable in planned.variables]
     files: dict[Any, tuple[Path, int]] = {}
     with TemporaryDirectory(dir=store.scratch) as folder:
-        observed = in_parallel(observer.observe, batches)
+        observed = in_parallel(observer.observe, batches())
         for seen in track(observed, "Calibrating", math.ceil(len(dataset) / shard[1]), lambda seen: seen.rows):
             count += seen.rows
             multiplies.update(seen.multiplies)
@@ -54,6 +68,7 @@ def collect_statistics(
         streams = {name: Stream(width=files[name][1], parts=(part,)) for name, part in zip(files, parts, strict=True)}
     return Statistics(
         rows=count,
+        noisy_keys=tuple(sorted(noisy_keys)),
         ranges=put_ranges(store, names, ranges),
         variables={name: stream for name, stream in streams.items() if isinstance(name, int)},
         patches={name: stream for name, stream in streams.items() if isinstance(name, str)},

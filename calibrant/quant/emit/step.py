@@ -100,9 +100,8 @@ class _Rewriter:
             self.eight_bit.wire_inputs(op)
         if not self.target.integer_chains:
             read = {layer.reads for layer in self.plan.layers if self.precisions[layer.name] == STATIC}
-            for op in self.plan.chain_ops:
-                if op.kind in ("add", "mean"):
-                    self.eight_bit.wire_copies(op, self.region.entries - read)
+            for op in self.plan.skip_connections:
+                self.eight_bit.wire_copies(op, self.region.entries - read)
         self._serve_other_readers()
         stack_siblings(self.editor)
         if self.region.native:
@@ -167,10 +166,19 @@ class _Rewriter:
             self.emitter.integer_layer(self._site(layer), self.weights[layer.weight], self.eight_bit)
         else:
             site = self._site(layer)
-            weight = self.values[layer.weight] if not precision.is_quantized else self.weights[layer.weight].floats
+            weight = self._float_weight(site) if precision.is_quantized else self.values[layer.weight]
             if (site.gain != 1).any():
                 weight = site.write("Mul", weight, along_outputs(layer, site.gain))
             float_operator(site, weight)
+
+    def _float_weight(self, site: Site) -> ir.Value:
+        """OpenVINO takes a dense weight's factors for a scale of each element. In bfloat16 that ends the process."""
+        held, layer = self.weights[site.layer.weight], site.layer
+        is_along_inputs = layer.kind == "dense" and layer.axis == held.owner.axis
+        if not (self.target.quantizes_early and is_along_inputs and held.rounded.factors.size):
+            return held.floats
+        site.node.replace_input_with(0, site.write("Mul", site.node.inputs[0], 1 / held.rounded.factors))
+        return held.with_factors
 
     def _site(self, layer: Layer) -> Site:
         precision, bias = self.precisions[layer.name], self.biases[layer.name]

@@ -73,9 +73,13 @@ class HeldWeight:
     @cached_property
     def floats(self) -> ir.Value:
         """Made in the main graph, where runtimes compute it once, at load."""
-        write = self.editor.after(self.integers)
-        weight, factors = self.expand(write, self), multipliers(self.owner, self.rounded)[1:]
-        return write("Mul", weight, factors[0]) if factors else weight
+        weight, factors = self.with_factors, multipliers(self.owner, self.rounded)[1:]
+        return self.editor.after(weight)("Mul", weight, factors[0]) if factors else weight
+
+    @cached_property
+    def with_factors(self) -> ir.Value:
+        """In float, for an input that is divided by the factors."""
+        return self.expand(self.editor.after(self.integers), self)
 
     def dequantized(self, write: Cursor, scales: Floats) -> ir.Value:
         return write("DequantizeLinear", self.integers, scales, np.zeros(len(scales), np.int8), axis=self.owner.axis)

@@ -26,6 +26,8 @@ WORTH_GATE = 1.0
 # A channel that no weight reads may still be read by a float operator.
 LEAST_IMPORTANCE = 0.02
 MEAN_HEADROOM = 1.25
+# Enough to choose a dynamic encoding by.
+TOKENS = 768
 
 
 def encode_group(context: FitContext, group: ScaleGroup) -> Encodings:
@@ -65,7 +67,13 @@ def encode_group(context: FitContext, group: ScaleGroup) -> Encodings:
     free = readers if len(group.slots) == 1 else []
     dynamic = {
         index: dynamic_encoding(
-            static, plan.variables[index], context.sample(index).values, profiles[index], free, importance
+            static,
+            plan.variables[index],
+            context.sample(index, TOKENS).values,
+            profiles[index],
+            free,
+            importance,
+            open_ended=context.open_ended,
         )
         for index, static in encodings.items()
         if DYNAMIC in context.precisions and plan.variables[index].axis == -1
@@ -116,8 +124,8 @@ def _best_solution(
     skips = not target.skip_factors and not context.skips.isdisjoint(group.slots)
     # A Conv pads with the zero point, and a clamp relies on it too: both need it to mean 0.
     padded = any(layer.window and layer.window.is_padded for layer in context.readers[first])
-    # A shift on a skip connection keeps its Add out of the Conv's kernel, and one before a pool keeps that in float.
-    unshifted = padded or first in context.skips or first in context.sides or first in context.clamps
+    # A shift on a skip connection keeps its Add out of the Conv's kernel.
+    unshifted = padded or first in context.skips or first in context.clamps
     # With a batch of one pixel, OpenVINO's Conv gives wrong results if it must quantize by channel.
     fragile = not target.integer_chains and any(map(context.is_lone_pixel, group.slots))
     can_shift = options.channel_shifts and alone and not (unshifted or fragile)
@@ -125,7 +133,9 @@ def _best_solution(
     gated = any(RULES[op.kind].pays_for_factors and op.inputs[0] in group.slots for op in context.chain_ops)
     candidates = []
     for shifted in (False, True) if can_shift else (False,):
-        equalizer = Equalizer(members, readers, importance, symmetric=target.symmetric, shifted=shifted)
+        equalizer = Equalizer(
+            members, readers, importance, symmetric=target.symmetric, shifted=shifted, of_pixels=variable.axis == 1
+        )
         price = 1 + WORTH_SHIFTS * (shifted and not variable.free_shifts)
         candidates.append((equalizer.flat(), price))
         if can_scale and group.size > 1:

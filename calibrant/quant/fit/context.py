@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from calibrant.arrays import Floats
 from calibrant.config.quantization import FitOptions
+from calibrant.data.generation.spec import Generation
 from calibrant.graph.constants import constant_of
 from calibrant.graph.scopes import is_op, values_by_name, walk
 from calibrant.quant.calibrate.sampling import SampledValues
@@ -12,7 +13,7 @@ from calibrant.quant.fit.rounding import Bound
 from calibrant.quant.plan.region import side_inputs
 from calibrant.quant.spec.matrices import is_depthwise
 from calibrant.quant.spec.plan import Clamp, Layer, Plan
-from calibrant.quant.spec.precision import Precision
+from calibrant.quant.spec.precision import STATIC, Precision
 from calibrant.records import Ref
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
@@ -29,9 +30,13 @@ class FitContext:
         target: Target,
         precisions: tuple[Precision, ...],
         options: FitOptions,
+        generation: Generation | None = None,
     ):
         self.store, self.target, self.options = store, target, options
         self.precisions = precisions
+        self.open_ended = bool(generation and not generation.encoder)
+        # A model that does not generate gets blocks only for its noisiest few layers, so they are fitted quickly.
+        self.blocks_are_a_fallback = not generation and STATIC in precisions
         self.plan, self.statistics = Plan.get(store, plan), Statistics.get(store, statistics)
         self.ranges = get_ranges(store, self.statistics.ranges)
         model = get_graph(store, graph)
@@ -68,8 +73,8 @@ class FitContext:
         """A layer in a branch that was never taken may read a value that was observed outside it."""
         return layer.reads in self.statistics.variables and self.statistics.multiplies[layer.name] > 0
 
-    def sample(self, variable: int) -> SampledValues:
-        return read_sample(self.store, self.statistics.variables[variable])
+    def sample(self, variable: int, about: int | None = None) -> SampledValues:
+        return read_sample(self.store, self.statistics.variables[variable], about)
 
     def weight(self, layer: Layer) -> Floats:
         weight = constant_of(self._values[layer.weight])

@@ -20,6 +20,8 @@ FLOOR_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.9, 0.97, 0.995)
 LOW_SHARES = np.array([1, 2, 4, 8, 12, 16, 20, 24, 28], np.float32) / 32
 # Clipping hits the rare large values that a network acts on, and error feedback hides part of the weights' noise.
 CLIPPING_WEIGHT = 1.5
+# Pooling thins out a clipped pixel's error, where attention may single out a clipped token.
+PIXEL_CLIPPING_WEIGHT = 1.0
 WEIGHT_NOISE_WEIGHT = 0.7
 OWN_CLIPPING = np.float32(0.2)
 _TINY = np.float32(1e-20)
@@ -61,7 +63,14 @@ class Solution:
 
 class Equalizer:
     def __init__(
-        self, members: list[Member], readers: list[Reader], importance: Floats, *, symmetric: bool, shifted: bool
+        self,
+        members: list[Member],
+        readers: list[Reader],
+        importance: Floats,
+        *,
+        symmetric: bool,
+        shifted: bool,
+        of_pixels: bool = False,
     ) -> None:
         """`importance` is what a unit of noise in each slot costs. Only a group of one variable can be shifted."""
         self._readers, self._importance, self._symmetric = readers, importance, symmetric
@@ -69,6 +78,7 @@ class Equalizer:
         self._slots = [member.slots for member in members]
         self._extremes, self._tails, self._costs, self._rounding = [], [], [], []
         self._variance = np.zeros((3, len(importance)), np.float32)
+        clipping_weight = PIXEL_CLIPPING_WEIGHT if of_pixels else CLIPPING_WEIGHT
         for member in members:
             profile, cost = member.profile, importance[member.slots]
             # Each half's ranges meet the other half's tails. Its own farthest sample counts a little too: where the
@@ -82,7 +92,7 @@ class Equalizer:
                 self._shifts = offsets[2, 1]
             self._extremes.append(np.maximum(extremes, 0))
             self._tails.append(tails)
-            self._costs.append(chances * cost * np.float32(CLIPPING_WEIGHT / 2))
+            self._costs.append(chances * cost * np.float32(clipping_weight / 2))
             self._rounding.append(cost * nonzero / np.float32(12 * TOP**2))
             np.maximum.at(self._variance.T, member.slots, profile.variance.T)
 

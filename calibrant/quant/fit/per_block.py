@@ -21,7 +21,7 @@ from calibrant.quant.spec.matrices import to_matrices
 from calibrant.quant.spec.plan import Layer
 from calibrant.quant.spec.precision import BLOCKS4
 
-POSITIONS, OUTPUTS = 512, 64
+POSITIONS, FALLBACK_POSITIONS, OUTPUTS = 512, 160, 64
 ROUNDS = 4
 # Error feedback hides the rest of the weights' noise.
 WEIGHT_NOISE_LEFT = 0.5
@@ -68,8 +68,9 @@ def encode_blocks(context: FitContext, group: ScaleGroup) -> dict[int, Encoding]
     layers = [layer for index in group.slots for layer in context.readers[index]]
     if not (reached := [layer for layer in layers if context.is_reached(layer)]):
         return dict.fromkeys(group.slots, plain)
-    values = np.concatenate([context.sample(index).values for index in sorted({each.source for each in reached})])
-    values = values[:: len(values) // POSITIONS | 1]
+    sources = sorted({each.source for each in reached})
+    positions = (FALLBACK_POSITIONS if context.blocks_are_a_fallback else POSITIONS) // len(sources) + 1
+    values = np.concatenate([context.sample(index, positions).values for index in sources])
     weights = token_weights(values)
     mean = weights @ values / np.float32(len(values))
     variance = _floored(weights @ np.square(values - mean) / np.float32(len(values)))

@@ -12,8 +12,8 @@ from calibrant.quant.spec.encoding import TOP, Encoding
 from calibrant.quant.spec.plan import Variable
 
 ZERO_POINTS = np.array([1, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224], np.float32)[:, None]
-POSITIONS = 768
 HEADROOM = 1.1
+BOUNDED_SHARE = 0.1
 # What one more pass over the variable must save of its error.
 WORTH_A_PASS = 0.3
 
@@ -25,9 +25,13 @@ def dynamic_encoding(
     profile: TailProfile,
     readers: list[Reader],
     importance: Floats,
+    *,
+    open_ended: bool,
 ) -> Encoding:
-    """Tries the static factors at full, half and no strength. Without `readers`, they and the shifts stay."""
-    values = values[:: len(values) // POSITIONS | 1]
+    """Tries the static factors at full, half and no strength. Without `readers`, they and the shifts stay.
+
+    For an `open_ended` model, only what never goes far below 0 is trusted to stay above its lowest value.
+    """
     weights = token_weights(values) / len(values)
     drafts = [static]
     if readers:
@@ -42,7 +46,10 @@ def dynamic_encoding(
             error = square_step / 12 * float(np.square(draft.factors) @ importance) + of_weights
             yield error * (1 + WORTH_A_PASS * (passes + encoding.sides - 1)), encoding
 
-    return min((each for draft in drafts for each in scored(draft)), key=lambda each: each[0])[1]
+    below, above = profile.extremes[2].max(1)
+    fewest_sides = 2 if open_ended and below > BOUNDED_SHARE * above else 1
+    allowed = (each for draft in drafts for each in scored(draft) if each[1].sides >= fewest_sides)
+    return min(allowed, key=lambda each: each[0])[1]
 
 
 def _zero_points(

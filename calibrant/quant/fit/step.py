@@ -6,7 +6,7 @@ from functools import partial
 from threadpoolctl import threadpool_limits
 
 from calibrant.config.quantization import FitOptions, PrecisionSetting
-from calibrant.data.dataset import Dataset
+from calibrant.data.stored import StoredRows
 from calibrant.errors import InputError
 from calibrant.progress import track
 from calibrant.quant.fit.activations import encode_group
@@ -44,8 +44,9 @@ def fit_layers(
         raise InputError(
             f"The target {target.name} has no {precision} precision. It has: {', '.join(target.precisions)}."
         )
-    precisions = _precisions(target, precision, four_bits, bool(rows and Dataset(store, rows).source.outputs))
-    context = FitContext(store, graph, plan, statistics, target, precisions, options)
+    generation = StoredRows.get(store, rows).generation if rows else None
+    precisions = _precisions(target, precision, four_bits, bool(generation))
+    context = FitContext(store, graph, plan, statistics, target, precisions, options, generation)
     scale_groups = find_scale_groups(context.plan, context.chain_ops)
     batches = _by_input(context)
     encodings: Encodings = {STATIC: {}, DYNAMIC: {}, BLOCKS8: {}, BLOCKS4: {}}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from calibrant.quant.spec.encoding import Encoding, Encodings
 from calibrant.quant.spec.fit import BiasCorrection, Rounded
 from calibrant.quant.spec.matrices import from_matrices, per_row, row_channels, to_matrices
 from calibrant.quant.spec.plan import Layer
-from calibrant.quant.spec.precision import BLOCKS8, TABLE4, WEIGHTS, Precision
+from calibrant.quant.spec.precision import BLOCKS8, DYNAMIC, STATIC, TABLE4, WEIGHTS, Precision
 from calibrant.store.graphs import put_array
 
 CHUNK_ELEMENTS = 1 << 22
@@ -35,22 +35,29 @@ def fit_weights(
         return [each for layers in batch for each in _blind_variants(context, encodings, layers[0])], []
     has_bias = all(layer.has_bias for layers in batch for layer in layers)
     inputs, gptq = study_inputs(context, observed, encodings, has_bias=has_bias)
-    variance = np.mean([each.variance for each in inputs], 0) if gptq is None else gptq.residual
+    variance = np.mean([each.variance for each in inputs], 0)
     weights, corrections = [], []
     for layers in batch:
         users = observed if len(batch) == 1 else layers
         matrices = to_matrices(users[0], context.weight(users[0]))
+        static: tuple[Floats, Rounded, _Restored] | None = None
         for variant, factors, floor in _variants(context, encodings, users, matrices, inputs[0]):
+            feedback = None if variant.in_blocks and context.blocks_are_a_fallback else gptq
+            uncancelled = feedback.residual if feedback else variance
             if variant.in_blocks:
-                rounded, restored = _in_blocks(
-                    context, users[0], variant, matrices, encodings[variant][users[0].source], variance, gptq
-                )
+                blocks = encodings[variant][users[0].source]
+                rounded, restored = _in_blocks(context, users[0], variant, matrices, blocks, uncancelled, feedback)
+            elif variant == DYNAMIC and static and np.array_equal(factors, static[0]):
+                rounded, restored = replace(static[1], variant=variant), static[2]
             else:
-                rounded, restored = _by_output(context, users[0], variant, matrices, factors, floor, variance, gptq)
+                rounded, restored = _by_output(
+                    context, users[0], variant, matrices, factors, floor, uncancelled, feedback
+                )
+                static = (factors, rounded, restored) if variant == STATIC else static
             weights.append(rounded)
             for layer, seen in zip(users, inputs, strict=True):
                 encoding = encodings.get(variant, {}).get(layer.source)
-                corrections.append(_correction(context, layer, variant, encoding, seen, variance, restored))
+                corrections.append(_correction(context, layer, variant, encoding, seen, uncancelled, restored))
     return weights, corrections
 
 

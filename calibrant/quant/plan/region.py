@@ -23,10 +23,13 @@ class Region:
 
 
 def side_inputs(plan: Plan, read: set[int], written: set[int]) -> set[int]:
-    """What no layer reads, but would keep a Conv from writing 8 bits: a global pool's input, or a shortcut."""
+    """The shortcuts, which no layer reads, but which would keep a Conv from writing 8 bits.
+
+    A global pool's input is none: OpenVINO would round the means, which are small, to its pixels' steps.
+    """
     ops = integer_chains(list(plan.chain_ops), read, written)
     shortcuts = (op for op in ops if op.kind == "add" and written.issuperset(op.inputs) and read.isdisjoint(op.inputs))
-    return {op.inputs[-1] for op in (*shortcuts, *(op for op in ops if RULES[op.kind].ends))}
+    return {op.inputs[-1] for op in shortcuts}
 
 
 def integer_region(plan: Plan, precisions: Precisions, encoded: Collection[int], *, chains: bool) -> Region:

@@ -47,6 +47,13 @@ def assign_variables(
         if sink := find_sink(values[variable.value], variable, readers, outputs):
             variables[index] = variable.model_copy(update={"free_factors": sink.factors, "free_shifts": sink.shifts})
     number = {(variable.value, variable.axis): index for index, variable in enumerate(variables)}
+    unclamped = {layer.output for layer in convs if not layer.clamp}
+    for op in chain_ops:
+        if op.kind == "add" and op.clamp and op.clamp.low >= 0:
+            for name, other in (op.inputs, op.inputs[::-1]):
+                if name in unclamped and sole_reader(values[name]):
+                    at = number[name, 1]
+                    variables[at] = variables[at].model_copy(update={"added_to": number[other, 1]})
 
     def tied(layer: Layer) -> Layer:
         if layer.excluded or layer.limit:

@@ -83,6 +83,8 @@ class Variable(Record):
     """How many axes follow the channel's."""
     matters: Clamp | None = None
     """Outside this range, the value's only reader gives the same result."""
+    added_to: int | None = None
+    """The variable to which its only reader adds it, before a Relu. Below what cancels that, it changes nothing."""
     free_factors: bool = False
     free_shifts: bool = False
     """Whether they fold into the value's producer, and so cost nothing at run time."""

@@ -50,14 +50,22 @@ def test_a_move_that_is_read_in_float_too_stays_in_float(store):
     assert pool.inputs[0].producer().op_type == "Conv"
 
 
-@pytest.mark.parametrize(
-    ("body", "in_float"),
-    [("s = Add(a, c)  h = Relu(s)  y = Conv(h, v)", 1), ("r = Relu(a)  y = GlobalAveragePool(r)", 0)],
-)
-def test_a_shortcut_and_the_conv_before_a_global_pool_write_8_bits(store, body, in_float):
-    emitted = engine_of(store, body).emit()
-    assert float_convs(emitted) == in_float
+def test_a_shortcut_writes_8_bits(store):
+    emitted = engine_of(store, "s = Add(a, c)  h = Relu(s)  y = Conv(h, v)").emit()
+    assert float_convs(emitted) == 1
     assert emitted.sqnr() > 30
+
+
+def test_a_float_head_gets_unrounded_means_and_a_weight_without_factors(store):
+    body = "a = Conv(x, w, b)  r = Relu(a)  p = GlobalAveragePool(r)  f = Flatten(p)  y = Gemm<transB=1>(f, head)"
+    # Few pixels pass the Relu, so the means are small beside a pixel's step.
+    model = graph_of((16, 7, 7), body, 2, w=normal(64, 16, 1, 1), b=np.full(64, -6, np.float32), head=(100, 64))
+    engine = Engine(store, model, normal(64, 16, 7, 7), target="openvino-fp32")
+    emitted = engine.emit(head="weights")
+    [head] = (node for node in emitted.model.graph if node.op_type == "Gemm")
+    assert engine.fitted.weights["head", "weights"].factors.size
+    assert head.inputs[1].producer().op_type == "DequantizeLinear"
+    assert emitted.agreement() > 35 and emitted.sqnr() > 25
 
 
 @pytest.mark.parametrize("activation", ["h = Relu(a)", "s = Sigmoid(a)  h = Mul(a, s)"])
