@@ -18,7 +18,7 @@ DEFAULTS = "defaults"
 SWITCHES = [f"fit.{name}=false" for name, field in FitOptions.model_fields.items() if field.default is True]
 PASSES = ("fold-batchnorm", "fuse-hardswish", "unflatten-gemm", "fold-scales", "drop-unread-rows", "skip-padding")
 SKIPS = {f"passes.skip={name}": name for name in PASSES}
-VARIANTS = ("fit.ranges=minmax", *SWITCHES, *SKIPS)
+VARIANTS = ("fit.ranges=minmax", "calibration.noisy_share=0", *SWITCHES, *SKIPS)
 OPEN_GATE = (
     "gate.max_kl=1e9",
     "gate.min_sqnr_db=-300",

@@ -16,6 +16,8 @@ from results import Results, Row
 from suite.cases import describe, split_path
 
 CASES = ("minilm", "distilbert", "vit", "resnet50", "mobilenetv2", "mobilenetv3", "distilgpt2")
+# No constant of Calibrant was chosen on these.
+UNTUNED = ("dinov2", "roberta", "resnet18")
 AUTO, STATIC, CONTROL = "calibrant", "calibrant-static", "nncf-accuracy-control"
 FULL_BIAS, QUARK = "nncf-full-bias-correction", "quark-adaquant"
 PEERS = ("ort-default", "ort-static", "ort-dynamic", "nncf", FULL_BIAS, CONTROL, QUARK)
@@ -39,7 +41,13 @@ def parser_for(description: str | None, cases: Sequence[str], timed: bool = True
     option("--cache", type=absolute, default="~/.cache/calibrant-suite", help="for the suite's environment and cases")
     option("--work", type=absolute, help="for results.jsonl and the models (default: CACHE/results)")
     option("--docs", type=absolute, default=HERE.parent / "docs", help="the folder of the pages to fill")
-    option("--cases", nargs="*", choices=CASES, default=cases, help="with no names, only the tables are written")
+    option(
+        "--cases",
+        nargs="*",
+        choices=(*CASES, *UNTUNED),
+        default=cases,
+        help="with no names, only the tables are written",
+    )
     option("--again", action="store_true", help="measure what is selected even if it has a result")
     if timed:
         option("--timing-seconds", type=float, default=6, help="for each model's speed-up")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from bench import CASES, ONCE, OPENVINO_NNCF, OPENVINO_OURS, QUANTIZERS, TENFOLD, Bench
+from bench import CASES, ONCE, OPENVINO_NNCF, OPENVINO_OURS, QUANTIZERS, TENFOLD, UNTUNED, Bench
 from plot import draw
 from results import Results, Row
 from suite.cases import describe
@@ -10,6 +10,7 @@ from tables import fill, table, with_setting
 
 COLUMNS = {
     "sqnr_db": ("SQNR, dB", "{:.1f}"),
+    "precise_sqnr_db": ("With `x64quantprecision`", "{:.1f}"),
     "score": ("Score (FP32)", None),
     "speedup": ("Speed-up", "{:.2f}"),
     "size": ("Size", "{:.2f}"),
@@ -27,6 +28,9 @@ def write_benchmarks(bench: Bench) -> str:
     """Fills each table that has been measured, and gives their text."""
     results, docs = bench.results, bench.options.docs
     comparison = _figures(bench, QUANTIZERS, list(COLUMNS))
+    untuned = _figures(
+        bench, QUANTIZERS, ("sqnr_db", "precise_sqnr_db", "speedup", "size", "seconds", "verdict"), UNTUNED
+    )
     if judged := _judged(results):
         draw(judged, docs / PLOT)
         comparison = f"![Speed-up against SQNR for each case]({PLOT})\n\n{comparison}"
@@ -36,21 +40,25 @@ def write_benchmarks(bench: Bench) -> str:
     texts = {
         script: with_setting(results, script, text) for script, text in texts.items() if results.get("setting", script)
     }
+    if _rows(results, QUANTIZERS, UNTUNED):
+        texts["untuned"] = untuned
     for name, text in texts.items():
         fill(docs / "benchmarks.md", name, text)
     return "\n\n".join(texts.values())
 
 
-def _rows(results: Results, names: Sequence[str]) -> list[Row]:
-    return [row for case in CASES for name in names if (row := results.get(case, name))]
+def _rows(results: Results, names: Sequence[str], cases: Sequence[str] = CASES) -> list[Row]:
+    return [row for case in cases for name in names if (row := results.get(case, name))]
 
 
 def _judged(results: Results) -> list[Row]:
     return [row for row in _rows(results, QUANTIZERS) if "speedup" in row]
 
 
-def _figures(bench: Bench, names: Sequence[str], keys: Sequence[str]) -> str:
-    rows = [[row["case"], row["name"], *_cells(bench, row, keys)] for row in _rows(bench.results, names)]
+def _figures(bench: Bench, names: Sequence[str], keys: Sequence[str], cases: Sequence[str] = CASES) -> str:
+    found = _rows(bench.results, names, cases)
+    keys = [key for key in keys if any(key in row for row in found)]
+    rows = [[row["case"], row["name"], *_cells(bench, row, keys)] for row in found]
     return table(("Case", "Run", *(COLUMNS[key][0] for key in keys)), rows)
 
 

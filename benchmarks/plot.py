@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from bench import QUANTIZERS
 from results import Row
 
-COLOURS = ("#0072b2", "#56b4e9", "#999999", "#e69f00", "#d55e00", "#009e73", "#cc79a7")
-STYLES = dict(zip(QUANTIZERS, zip("oosDv^P", COLOURS, strict=True), strict=True))
+COLOURS = ("#0072b2", "#56b4e9", "#999999", "#e69f00", "#d55e00", "#009e73", "#117733", "#cc79a7", "#332288")
+STYLES = dict(zip(QUANTIZERS, zip("oosDv^<PX", COLOURS, strict=True), strict=True))
 COLUMNS = 3
 
 
@@ -26,6 +26,6 @@ def draw(rows: list[Row], out: Path) -> None:
             marker, colour = STYLES[row["name"]]
             (marks[row["name"]],) = axes.plot(row["speedup"], row["sqnr_db"], marker, color=colour, markersize=8)
     names = [name for name in QUANTIZERS if name in marks]
-    figure.legend([marks[name] for name in names], names, loc="outside upper center", ncols=4, frameon=False)
+    figure.legend([marks[name] for name in names], names, loc="outside upper center", ncols=5, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "calibrant"}):
         figure.savefig(out, metadata={"Date": None, "Creator": None})

@@ -120,7 +120,7 @@ def sts_splits(data: Path) -> list[list[dict[str, str]]]:
     return splits
 
 
-def write_photos(data: Path, case: Path, norm: tuple, counts: tuple[int, int, int]) -> None:
+def write_photos(data: Path, case: Path, norm: tuple, counts: tuple[int, int, int], labelled: bool = True) -> None:
     rows = iter(np.random.default_rng(0).permutation(table(data / "photos/labels.csv")))
     mean, std = (np.float32(values).reshape(3, 1, 1) for values in norm)
     for split, count in zip(SPLITS, counts, strict=True):
@@ -129,8 +129,8 @@ def write_photos(data: Path, case: Path, norm: tuple, counts: tuple[int, int, in
             Image.open(data / "photos/images" / row["file"]).convert("RGB").crop((16, 16, 240, 240)) for row in picked
         ]
         pixels = np.stack([np.asarray(crop, np.float32).transpose(2, 0, 1) for crop in crops])
-        labels = [int(row["label"]) for row in picked]
-        np.savez(case / f"{split}.npz", pixel_values=np.ascontiguousarray((pixels / 255 - mean) / std), label=labels)
+        labels = {"label": [int(row["label"]) for row in picked]} if labelled else {}
+        np.savez(case / f"{split}.npz", pixel_values=np.ascontiguousarray((pixels / 255 - mean) / std), **labels)
 
 
 def minilm(data: Path, case: Path) -> dict:
@@ -185,9 +185,27 @@ def vit(data: Path, case: Path) -> dict:
     return {"task": "classify", "family": "transformer", "batch": 4}
 
 
-BUILDERS = {
-    builder.__name__: builder for builder in (minilm, distilbert, distilgpt2, resnet50, mobilenetv2, mobilenetv3, vit)
-}
+def dinov2(data: Path, case: Path) -> dict:
+    export_vision(case, pretrained(hf.AutoModel, "facebook/dinov2-small"))
+    write_photos(data, case, IMAGENET, (64, 100, 100), labelled=False)
+    return {"task": "embed", "family": "transformer", "batch": 4}
+
+
+def roberta(data: Path, case: Path) -> dict:
+    repo = "FacebookAI/roberta-base"
+    export_text(case, pretrained(hf.AutoModel, repo))
+    write_sentences(case, repo, TOKENS, *sts_splits(data))
+    return {"task": "embed", "family": "transformer", "batch": 8}
+
+
+def resnet18(data: Path, case: Path) -> dict:
+    export_vision(case, timm_model("resnet18.a1_in1k"))
+    write_photos(data, case, IMAGENET, (128, 200, 300))
+    return {"task": "classify", "family": "cnn", "batch": 4}
+
+
+SUITE = (minilm, distilbert, distilgpt2, resnet50, mobilenetv2, mobilenetv3, vit)
+BUILDERS = {builder.__name__: builder for builder in (*SUITE, dinov2, roberta, resnet18)}
 
 if __name__ == "__main__":
     for name in sys.argv[3:]:
