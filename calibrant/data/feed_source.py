@@ -32,6 +32,10 @@ class FeedSource:
         """The feeds with which another model takes the same way as the one that gave these outputs."""
         return feeds
 
+    def unscored(self) -> "FeedSource":
+        """One that leaves out of its outputs what only a metric reads."""
+        return self
+
     def vary(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         return batches
 

@@ -61,18 +61,18 @@ def split_data(
         _require(gate, MIN_GATE_ROWS, "The data", "Add rows: a hundred or more is best.")
         statistics = choosing = gate[:0]
 
-    def select(source: StoredRows, index: Array, steps: int = 0) -> Ref:
+    def select(source: StoredRows, index: Array, steps: int = 0, *, lengthened: bool = True) -> Ref:
         own = generation and generation.model_copy(
             update={
                 "takes_batches": source.batched and not source.fixed_batch,
-                "lengthened": steps != CALIBRATED_STEPS and not generation.encoder,
+                "lengthened": lengthened and not generation.encoder,
             }
         )
         own = own.before_the_gate(steps) if own and steps else own
         return source.model_copy(update={"index": put_index(store, index), "generation": own}).put(store)
 
     return Splits(
-        statistics=select(stored, statistics, CALIBRATED_STEPS),
+        statistics=select(stored, statistics, CALIBRATED_STEPS, lengthened=False),
         choosing=select(stored, choosing, CHOOSING_STEPS),
         gate=select(judged, gate),
         notes=tuple(notes),

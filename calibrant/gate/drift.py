@@ -46,7 +46,7 @@ def measure_drift(store: Store, *, plan: Ref, statistics: Ref, fit: Ref) -> Ref:
             if matters := variables[index].matters:
                 values = np.clip(values, matters.low, matters.high)
             clipped = (values < low - encoding.channel_scales / 2) | (values > high + encoding.channel_scales / 2)
-            rows.append({"variable": variables[index].value, "clipped_share": clipped.mean()})
+            rows.append({"variable": variables[index].value, "clipped_share": clipped.sum() / max(clipped.size, 1)})
     return put_table(store, pa.Table.from_pylist(rows, SCHEMA))
 
 

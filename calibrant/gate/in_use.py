@@ -65,12 +65,11 @@ def try_in_use(store: Store, *, emitted: Ref, reference: Ref, runtime: str, padd
         padded_outputs = not is_pooled(store, model)
     free = {port.name: [not isinstance(size, int) for size in port.shape or ()] for port in ports}
     forms = _forms(dataset, free, stored.batch_size, padded_outputs)
+    drive = dataset.source.unscored().drive
     # One model at a time, as each may be large.
     with returning_memory():
-        answered = _answered(
-            forms, stored.drive(store, open_in_runtime(store, store.path(stored.source), "onnxruntime"))
-        )
-    candidate = stored.drive(store, open_in_runtime(store, store.path(emitted), runtime))
+        answered = _answered(forms, drive(open_in_runtime(store, store.path(stored.source), "onnxruntime")))
+    candidate = drive(open_in_runtime(store, store.path(emitted), runtime))
 
     def trial(form: str, answers: list[Answer]) -> FormResult | None:
         comparison = None

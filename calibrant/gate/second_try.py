@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from calibrant.config.quantization import SearchOptions
 from calibrant.gate.advice import INACCURATE
+from calibrant.gate.in_use import JOINED
 from calibrant.gate.verdict import Verdict
 from calibrant.quant.spec.choice import Choice
 from calibrant.records import Ref
@@ -27,9 +28,8 @@ def safer_search(store: Store, *, choice: Ref, verdict: Ref, options: SearchOpti
     judged = Verdict.get(store, verdict)
     failed = {check.name for check in judged.checks if check.is_failure}
     chosen = next((trial for trial in Choice.get(store, choice).trials if trial.chosen), None)
-    if not (
-        failed & INACCURATE and failed <= INACCURATE | {"in_use"} and chosen and chosen.accepted and chosen.budget_share
-    ):
+    is_inaccurate = failed & INACCURATE or any(JOINED in failure for failure in judged.failures)
+    if not (is_inaccurate and failed <= INACCURATE | {"in_use"} and chosen and 0 < chosen.budget_share < 1):
         return None
     found = judged.budget_share
     shrink = min(SAFER, options.margin / found) if found and found < math.inf else SAFER

@@ -8,7 +8,7 @@ from calibrant.graph.scopes import values_read
 
 
 def segments(model: ir.Model, count: int) -> list[ir.Model]:
-    """About that many, with about as many nodes each. There is no cut through a value whose type is not known."""
+    """About that many, with about as many nodes each. There is no cut through a value that is no NumPy array."""
     graph = model.graph
     place = {node: at for at, node in enumerate(graph)}
     last_read = {value: at for node, at in place.items() for value in values_read(node)}
@@ -20,7 +20,7 @@ def segments(model: ir.Model, count: int) -> list[ir.Model]:
     }
 
     def can_cut(at: int) -> bool:
-        return all(isinstance(value.type, ir.TensorType) for value, (made, read) in spans.items() if made < at <= read)
+        return all(_is_array(value) for value, (made, read) in spans.items() if made < at <= read)
 
     wished = sorted({len(place) * each // count for each in range(count)} | {len(place)})
     found = (next(filter(can_cut, range(start, stop)), 0) for start, stop in pairwise(wished))
@@ -36,3 +36,8 @@ def segments(model: ir.Model, count: int) -> list[ir.Model]:
             piece = ir.convenience.extract(graph, inputs, outputs)
             pieces.append(ir.Model(piece, ir_version=model.ir_version))
     return pieces
+
+
+def _is_array(value: ir.Value) -> bool:
+    """Of a type that NumPy has by itself: not bfloat16, say."""
+    return isinstance(value.type, ir.TensorType) and value.type.dtype.numpy().isbuiltin == 1

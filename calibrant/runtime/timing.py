@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from calibrant.arrays import Array, Feeds
 from calibrant.records import Record
-from calibrant.runtime.contention import Watch
+from calibrant.runtime.contention import Watch, machine_is_busy
 from calibrant.runtime.protocol import Session
 
 BURST_SECONDS = 0.06
@@ -54,11 +54,12 @@ class Race:
     """Times two models in alternating bursts, so that a change in the machine's pace hits both alike.
 
     Only rounds in which no thread waited for a core count. A thread that waits stalls its whole session, by an amount
-    that no pairing cancels. So where too few rounds are left, the race goes by the CPU time of one thread.
+    that no pairing cancels. So where other work leaves too few rounds, the race goes by the CPU time of one thread.
     """
 
     def __init__(self, base: Opener, other: Opener, threads: int) -> None:
         self._openers, self._threads, self._busy = (base, other), threads, False
+        self._watching = True
         self._sessions: list[Session] = []
 
     def base(self, feeds: Feeds) -> list[Array]:
@@ -77,7 +78,10 @@ class Race:
                 self._sessions = []
             rounds += self._rounds(runs, seconds, enough)
             if len(rounds) < MIN_ROUNDS:
-                self._busy, self._sessions = True, []
+                _wait_for_idle_threads()
+                # A model of several sessions has more threads than cores, and gets in its own way wherever it runs.
+                self._watching, self._busy = False, machine_is_busy()
+                self._sessions = [] if self._busy else self._sessions
                 rounds = self._rounds(runs, seconds, enough)
             speed = summarize_rounds(rounds, busy=self._busy)
             if speed.settles(wanted):
@@ -115,7 +119,7 @@ class Race:
             for feeds in runs:
                 run(feeds)
             best = min(best, clock() - start or math.inf)
-        return best if self._busy or not watch.was_disturbed() else None
+        return None if self._watching and watch.was_disturbed() else best
 
 
 def _are_clear(rounds: Sequence[Round], speedup: float) -> bool:

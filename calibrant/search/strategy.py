@@ -21,7 +21,7 @@ TRUSTED = {1.4: 0.01, 1.8: 0.003}
 # Spare time is spent only while each 1% of it takes away this many percent of the noise.
 NOISE_FOR_TIME = 6
 WORTH_BLOCKS = 0.02
-AS_GOOD = 1.15
+AS_GOOD, NEAR_THE_MARGIN = 1.15, 1.3
 
 
 @dataclass(frozen=True)
@@ -97,14 +97,15 @@ def _standard_if_as_fast(point: Point, top: Precisions, predictor: Predictor) ->
 
 
 def first_accepted(points: list[Point], trials: Trials) -> int:
-    """If none is, the last and most accurate, or the first that passes the gate and is about as good."""
+    """If none is, the last and most accurate, or, where that misses narrowly, the first that is about as good."""
     first = 0
     if len(points) > 1 and not trials.accepts(points[0].precisions):
         first = bisect_left(points, True, 1, len(points) - 1, key=lambda point: trials.accepts(point.precisions))
-    if not trials.accepts(points[first].precisions) and (least := trials.budget_share(points[first].precisions)) < 1:
+    if not trials.accepts(points[first].precisions):
         # What is left may be the runtime's own error, as with OpenVINO in bfloat16.
-        enough = min(least * AS_GOOD, (least + 1) / 2)
-        first = bisect_left(points, True, 0, first, key=lambda point: trials.budget_share(point.precisions) <= enough)
+        enough = min(trials.budget_share(points[first].precisions) * AS_GOOD, trials.margin * NEAR_THE_MARGIN, 1)
+        if trials.budget_share(points[first].precisions) <= enough:
+            first = bisect_left(points, True, 0, first, key=lambda each: trials.budget_share(each.precisions) <= enough)
     return first
 
 

@@ -11,6 +11,7 @@ from calibrant.graph.edit import Editor
 from calibrant.graph.parts import is_joined, open_parts
 from calibrant.graph.replay.session import Replay
 from calibrant.graph.scopes import values_by_name, walk
+from calibrant.graph.shapes.inference import doubting_outputs
 from calibrant.quant.emit.conversions import denormalize, normalize
 from calibrant.quant.emit.layers import set_bias
 from calibrant.quant.emit.weights import restore
@@ -59,12 +60,14 @@ class SwitchedGraph:
         for name in self._users:
             self._lift(values[name])
         self._run: Callable[[Feeds, Feeds], list[Array]]
-        # These are never fed the same twice, or need the whole model to be fed at all.
-        if generates or replay.is_needed or is_joined(model):
-            whole = replay.session(open_parts(model, self._open))
-            self._run = lambda feeds, changes: whole(feeds | self._idle | changes)
-        else:
-            self._run = Resuming(model, self._idle, self._open)
+        # An output's declared size may be outdated, and is enforced where it becomes an input.
+        with doubting_outputs(model):
+            # These are never fed the same twice, or need the whole model to be fed at all.
+            if generates or replay.is_needed or is_joined(model):
+                whole = replay.session(open_parts(model, self._open))
+                self._run = lambda feeds, changes: whole(feeds | self._idle | changes)
+            else:
+                self._run = Resuming(model, self._idle, self._open)
 
     def _open(self, part: ir.Model) -> Session:
         options = session_options(THREADS_EACH)

@@ -39,7 +39,7 @@ class Trials:
         margin: float,
         row_multiplies: float,
     ) -> None:
-        self._store, self._emit, self._reference, self._target, self._margin = store, emit, reference, target, margin
+        self._store, self._emit, self._reference, self._target, self.margin = store, emit, reference, target, margin
         self._stored = Reference.get(store, reference)
         self._glance = max(FEWEST_ROWS, round(GLANCE_BUDGET / (row_multiplies + 1)))
         self._gate = gate
@@ -56,7 +56,7 @@ class Trials:
         return self._gate.max_kl
 
     def accepts(self, precisions: Precisions) -> bool:
-        return self.budget_share(precisions) <= self._margin
+        return self.budget_share(precisions) <= self.margin
 
     def budget_share(self, precisions: Precisions) -> float:
         key = tuple(precisions.values())
@@ -65,14 +65,14 @@ class Trials:
             run = self._open(precisions)
             for limit in (self._glance, None) if 2 * self._glance <= self._stored.row_limit else (None,):
                 fidelity = measure_fidelity(self._store, self._reference, run, self._gate, limit=limit)
-                if not self._margin / CLEAR < fidelity.budget_share < self._margin * CLEAR:
+                if not self.margin / CLEAR < fidelity.budget_share < self.margin * CLEAR:
                     break
             self._made[key] = Trial(
                 layers=Counter(precisions.values()),
                 predicted_speedup=None,
                 sqnr_db=decibels(fidelity.noise),
                 budget_share=min(fidelity.budget_share, RATIO_LIMIT),
-                accepted=fidelity.budget_share <= self._margin,
+                accepted=fidelity.budget_share <= self.margin,
             )
         return self._made[key].budget_share
 
@@ -101,7 +101,7 @@ class Trials:
         found = next(each for each in deviations if each.kind == "detections")
         own = max(1 - found.agreement, 0)
         allowed = 1 - self._gate.min_detection_agreement
-        return 1 - min(allowed, DETECTION_SHARE * allowed + own / self._margin)
+        return 1 - min(allowed, DETECTION_SHARE * allowed + own / self.margin)
 
     def _open(self, precisions: Precisions, threads: int = 0, *, spin: bool = False) -> Session:
         return open_in_runtime(

@@ -56,6 +56,14 @@ def test_a_disturbed_race_is_run_on_one_thread_and_a_lost_one_in_new_sessions(mo
     assert turns[-8:] == ["a", "b"] * 4
 
 
+def test_a_model_whose_own_threads_wait_is_timed_as_it_runs(monkeypatch):
+    monkeypatch.setattr(timing.Watch, "was_disturbed", lambda _: True)
+    monkeypatch.setattr(timing, "machine_is_busy", lambda: False)
+    threads = []
+    speed = Race(*[lambda count: threads.append(count) or (lambda _: None)] * 2, 4).measure([{}], 0.001)
+    assert (threads, speed.busy) == ([4, 4], False)
+
+
 @pytest.mark.parametrize(
     ("others", "hasty", "rounds"),
     [([1, 1, 1], True, 3), ([1, 1, 1], False, 9), ([1, 1.9, 1], True, 9), ([1, 1.2, 1.4, 1.2, 1.2, 1.2], True, 4)],

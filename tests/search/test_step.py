@@ -1,6 +1,7 @@
 """The search, given tables of costs: nothing here is timed."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from calibrant.search import trials
 from calibrant.search.costs import Costs, measure_costs
 from calibrant.search.sensitivity import Sensitivity, measure_sensitivity
 from calibrant.search.step import choose_precisions
-from calibrant.search.strategy import FOR_THE_GATE, NO_FASTER
+from calibrant.search.strategy import FOR_THE_GATE, NO_FASTER, first_accepted
 from calibrant.store.objects import Store
 from calibrant.store.steps import read_step
 
@@ -217,3 +218,31 @@ def test_a_run_fits_and_chooses_without_the_gate_s_rows(tiny_run):
 
     assert inputs("calibrate")["rows"] == splits.statistics != splits.gate
     assert Reference.get(store, inputs("search")["reference"]).rows == splits.choosing != splits.gate
+
+
+@pytest.mark.parametrize(
+    ("shares", "margin", "first"),
+    [
+        ([2, 0.85, 0.8, 0.79], 0.7, 1),
+        ([0.66, 0.63, 0.6, 0.58], 0.33, 3),
+        ([1.2, 1.1, 1.1], 1, 2),
+        ([2, 0.9, 0.6], 0.7, 2),
+    ],
+)
+def test_speed_is_not_given_up_for_nothing_where_every_plan_narrowly_misses_the_margin(shares, margin, first):
+    measured = SimpleNamespace(margin=margin, budget_share=float, accepts=lambda share: share <= margin)
+    assert first_accepted([SimpleNamespace(precisions=share) for share in shares], measured) == first
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[1, 8] y, float[1, 8] p) { y = MatMul(x, w)  a = Sin(y)  p = Softmax(a) }",
+        "(float[n, 8] y) { a = MatMul(x, w)  b = Cast<to=16>(a)  c = Cast<to=1>(b)  y = MatMul(c, v) }",
+    ],
+    ids=["an outdated size", "bfloat16"],
+)
+def test_sensitivity_resumes_from_no_value_that_cannot_be_fed(store, text):
+    model = model_of(f"g (float[n, 16] x) => {text}", w=(16, 8), v=(8, 8))
+    search = Search(Engine(store, model, normal(32, 16)), {"x": normal(32, 16, seed=1)})
+    assert 0 < sum(Sensitivity.get(store, search.sensitivity).static.values()) < 0.01

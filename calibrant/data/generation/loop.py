@@ -48,6 +48,9 @@ class Generator(FeedSource):
     def follow(self, feeds: Feeds, expected: Sequence[Array]) -> Feeds:
         return feeds | {FOLLOWED: expected[-1]}
 
+    def unscored(self) -> FeedSource:
+        return Generator(self.generation.model_copy(update={"scores_every_token": False, "writes_text": False}))
+
     def vary(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Puts the text of a few rows before some prompts, as error may grow with the length."""
         if not self.generation.lengthened:

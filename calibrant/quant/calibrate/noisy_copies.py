@@ -15,7 +15,7 @@ from calibrant.quant.calibrate.sampling import fold_of, scramble
 
 COLOURS = 3
 SMALLEST_SIDE = 16
-# The noise's deviation, as a share of the photo's range.
+# The noise's deviation, as a share of a colour's range in the photo. Colours differ in scale, as in HSV.
 STRENGTH = 0.1
 KEYS_TRIED = 64
 
@@ -39,6 +39,7 @@ def _is_photos(feed: Array, rows: int) -> bool:
 
 
 def _with_noise(photo: Array, seed: int) -> Array:
-    low, high = float(photo.min()), float(photo.max())
+    sides = (1, 2) if len(photo) == COLOURS else (0, 1)
+    low, high = (extreme(photo, sides, keepdims=True).astype(np.float32) for extreme in (np.min, np.max))
     noise = np.random.default_rng(seed).standard_normal(photo.shape, np.float32) * (STRENGTH * (high - low))
     return np.asarray(np.clip(photo + noise, low, high), photo.dtype)

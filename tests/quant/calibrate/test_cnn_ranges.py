@@ -74,3 +74,9 @@ def test_a_branch_s_range_leaves_out_what_the_relu_after_its_add_hides(store, en
     engine = Engine(store, model, normal(64, 16, 6, 6))
     assert (engine.encoding("a").limits[0].min() > -30) == is_cut
     assert engine.emit().sqnr() > (30 if is_cut else 15)
+
+
+def test_a_quiet_colour_gets_no_noise_of_a_loud_one(store):
+    scales = np.float32([360, 1, 1])[:, None, None]
+    model = graph_of((3, 24, 24), "y = Conv(x, w)", w=normal(16, 3, 3, 3) / scales)
+    assert Engine(store, model, normal(64, 3, 24, 24) * scales).emit().sqnr() > 30
