@@ -1,5 +1,5 @@
 # `make demo` and `make test` each do all the set-up that they need. It goes into $(VENV) and nowhere else.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN = $(VENV)/bin
 # The oldest ONNX Runtime that emitted files must load in.
@@ -41,5 +41,6 @@ $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev,openvino,dask,s3]'
 	touch $@ $(VENV)/installed
 
+# The tests load only the library in this wheel, so any Python's build serves.
 $(VENV)/oldest-runtime: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ onnxruntime==$(OLDEST_RUNTIME)
+	$(BIN)/python -m pip install --quiet --no-deps --python-version 3.13 --target $@ onnxruntime==$(OLDEST_RUNTIME)

@@ -22,7 +22,7 @@ Place = str | os.PathLike[str]
 
 
 def quantize(
-    model: "Place | onnx.ModelProto",
+    model: Place | onnx.ModelProto,
     data: object = None,
     *,
     eval: object = None,
@@ -58,8 +58,8 @@ def quantize(
 
 
 def check(
-    model: "Place | onnx.ModelProto",
-    candidate: "Place | onnx.ModelProto",
+    model: Place | onnx.ModelProto,
+    candidate: Place | onnx.ModelProto,
     data: object = None,
     *,
     label: str | None = None,

@@ -25,7 +25,7 @@ class CalibrantError(Exception):
     """A failure whose message names the cause and, where there is one, the fix."""
 
     exit_code = 1
-    result: "Result | None" = None
+    result: Result | None = None
     """What the run had done by then, if one had begun."""
 
 

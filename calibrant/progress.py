@@ -5,9 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
-from typing import TypeVar
 
-Item = TypeVar("Item")
 Listener = Callable[[str, int, int], None]
 
 FIRST_LINE_SECONDS, LONGEST_SILENCE_SECONDS = 10.0, 60.0
@@ -15,7 +13,9 @@ FIRST_LINE_SECONDS, LONGEST_SILENCE_SECONDS = 10.0, 60.0
 listeners: list[Listener] = []
 
 
-def track(items: Iterable[Item], title: str, total: int, size: Callable[[Item], int] = lambda _: 1) -> Iterator[Item]:
+def track[Item](
+    items: Iterable[Item], title: str, total: int, size: Callable[[Item], int] = lambda _: 1
+) -> Iterator[Item]:
     """Yields `items`, telling each listener the title, the work done and the total."""
     done = 0
     _tell(title, done, total)

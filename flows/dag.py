@@ -5,7 +5,7 @@ So that `plan` is quick, this module imports neither the engine nor Prefect, and
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Concatenate
 
 from calibrant.config.job import Job
 from calibrant.records import Ref
@@ -16,16 +16,14 @@ if TYPE_CHECKING:
     from calibrant.data.split import Splits
     from calibrant.tasks.steps import Steps
 
-Given = ParamSpec("Given")
-Made = TypeVar("Made")
-Stage: TypeAlias = Callable[Concatenate["Steps", Given], Made]
+type Stage[**Given, Made] = Callable[Concatenate[Steps, Given], Made]
 
 
 @dataclass(frozen=True)
 class Inputs:
     model: str
     source: Ref
-    splits: "Splits"
+    splits: Splits
 
 
 @dataclass(frozen=True)
@@ -65,11 +63,11 @@ class Quantized:
     coverage: Ref
 
 
-def stage(title: str) -> Callable[[Stage[Given, Made]], Stage[Given, Made]]:
+def stage[**Given, Made](title: str) -> Callable[[Stage[Given, Made]], Stage[Given, Made]]:
     """Prefect shows the function's steps as one bar with this title."""
 
     def decorate(function: Stage[Given, Made]) -> Stage[Given, Made]:
-        def run(steps: "Steps", /, *arguments: Given.args, **named: Given.kwargs) -> Made:
+        def run(steps: Steps, /, *arguments: Given.args, **named: Given.kwargs) -> Made:
             return steps.stage(title, lambda: function(steps, *arguments, **named))
 
         return run
@@ -78,7 +76,7 @@ def stage(title: str) -> Callable[[Stage[Given, Made]], Stage[Given, Made]]:
 
 
 @stage("Inputs")
-def read_inputs(steps: "Steps", job: Job, model: str) -> Inputs:
+def read_inputs(steps: Steps, job: Job, model: str) -> Inputs:
     source = steps.load_model(model=model)
     if job.candidate:
         emitted = steps.load_candidate(source=source, candidate=job.candidate)
@@ -94,7 +92,7 @@ def read_inputs(steps: "Steps", job: Job, model: str) -> Inputs:
 
 
 @stage("Passes")
-def run_passes(steps: "Steps", source: Ref, passes: Sequence[str]) -> list[tuple[str, Ref]]:
+def run_passes(steps: Steps, source: Ref, passes: Sequence[str]) -> list[tuple[str, Ref]]:
     """Each pass with the graph that it leaves."""
     graph, rewritten = source, []
     for name in passes:
@@ -103,12 +101,12 @@ def run_passes(steps: "Steps", source: Ref, passes: Sequence[str]) -> list[tuple
     return rewritten
 
 
-def calibrate(steps: "Steps", job: Job, inputs: Inputs, passes: Sequence[str]) -> Calibrated:
+def calibrate(steps: Steps, job: Job, inputs: Inputs, passes: Sequence[str]) -> Calibrated:
     return _calibrate(steps, job, inputs, run_passes(steps, inputs.source, passes))
 
 
 @stage("Calibration")
-def _calibrate(steps: "Steps", job: Job, inputs: Inputs, rewritten: list[tuple[str, Ref]]) -> Calibrated:
+def _calibrate(steps: Steps, job: Job, inputs: Inputs, rewritten: list[tuple[str, Ref]]) -> Calibrated:
     source, splits, passes = inputs.source, inputs.splits, [name for name, _ in rewritten]
     graph = rewritten[-1][1] if rewritten else source
     plan = steps.plan(graph=graph, options=job.layers, least_share=job.gate.min_int8_share)
@@ -131,7 +129,7 @@ def _calibrate(steps: "Steps", job: Job, inputs: Inputs, rewritten: list[tuple[s
 
 
 @stage("Fit")
-def prepare(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) -> Prepared:
+def prepare(steps: Steps, job: Job, calibrated: Calibrated, target: Target) -> Prepared:
     graph, plan, statistics = calibrated.graph, calibrated.plan, calibrated.statistics
     reference = calibrated.choosing_reference
     fit = steps.fit(
@@ -165,7 +163,7 @@ def prepare(steps: "Steps", job: Job, calibrated: Calibrated, target: Target) ->
 
 
 @stage("Search")
-def quantize(steps: "Steps", job: Job, calibrated: Calibrated, prepared: Prepared, target: Target) -> Quantized:
+def quantize(steps: Steps, job: Job, calibrated: Calibrated, prepared: Prepared, target: Target) -> Quantized:
     graph, plan, statistics, fit = calibrated.graph, calibrated.plan, calibrated.statistics, prepared.fit
     choice = steps.search(
         graph=graph,
@@ -189,14 +187,14 @@ def quantize(steps: "Steps", job: Job, calibrated: Calibrated, prepared: Prepare
 
 
 @stage("Gate")
-def judge(steps: "Steps", job: Job, calibrated: Calibrated, quantized: Quantized, target: Target) -> Ref:
+def judge(steps: Steps, job: Job, calibrated: Calibrated, quantized: Quantized, target: Target) -> Ref:
     emitted, rows = quantized.emitted, calibrated.splits.gate
     depth = steps.depth(graph=calibrated.graph, emitted=emitted, plan=calibrated.plan, fit=quantized.fit, rows=rows)
     return _gate(steps, job, calibrated, target, calibrated.gate_reference, emitted, quantized.coverage, depth)
 
 
 def _gate(
-    steps: "Steps",
+    steps: Steps,
     job: Job,
     inputs: Inputs,
     target: Target,
@@ -232,21 +230,21 @@ def _gate(
     )
 
 
-def try_in_use(steps: "Steps", job: Job, emitted: Ref, reference: Ref, target: Target) -> Ref:
+def try_in_use(steps: Steps, job: Job, emitted: Ref, reference: Ref, target: Target) -> Ref:
     said = "unread" if "skip-padded-outputs" in job.passes.extra else job.reading.padded_outputs
     is_read = None if said is None else said == "read"
     return steps.in_use(emitted=emitted, reference=reference, runtime=target.runtime, padded_outputs=is_read)
 
 
 @stage("Gate")
-def check(steps: "Steps", job: Job, candidate: Candidate, target: Target) -> None:
+def check(steps: Steps, job: Job, candidate: Candidate, target: Target) -> None:
     """The gate alone, for a model that was quantized elsewhere."""
     reference = steps.reference(model=candidate.model, source=candidate.source, rows=candidate.splits.gate)()
     coverage = steps.file_coverage("coverage", source=candidate.source, emitted=candidate.emitted, target=target)
     _gate(steps, job, candidate, target, reference, candidate.emitted, coverage)
 
 
-def reach_verdict(steps: "Steps", job: Job, calibrated: Calibrated, target: Target, *, retry: bool = True) -> None:
+def reach_verdict(steps: Steps, job: Job, calibrated: Calibrated, target: Target, *, retry: bool = True) -> None:
     """All that a target does by itself. With `retry`, a plan that the gate refuses is followed by a safer one."""
     prepared = prepare(steps, job, calibrated, target)
     first = quantize(steps, job, calibrated, prepared, target)

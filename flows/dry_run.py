@@ -19,10 +19,10 @@ class _StandIn:
     def stage(self, title: str, work: Callable[[], object]) -> object:
         return work()
 
-    def __getattr__(self, attribute: str) -> "_StandIn":
+    def __getattr__(self, attribute: str) -> _StandIn:
         return _StandIn(self.called, self.step or attribute.replace("_", "-"))
 
-    def __call__(self, name: str | None = None, /, **arguments: object) -> "_StandIn":
+    def __call__(self, name: str | None = None, /, **arguments: object) -> _StandIn:
         if self.step:
             self.called.append(name or self.step)
         return _StandIn([])

@@ -2,7 +2,7 @@
 
 import logging
 from textwrap import shorten
-from typing import Any, TypeVar
+from typing import Any
 
 from prefect import Flow, State, get_client
 from prefect.client.schemas.objects import FlowRun
@@ -13,8 +13,6 @@ from calibrant.errors import exit_code_of, explain
 from calibrant.results import Result
 from calibrant.tasks.states import FAILURES, UNCHANGED
 from calibrant.tasks.summary import headline
-
-AnyFlow = TypeVar("AnyFlow", bound=Flow[..., Any])
 
 LONGEST_ENDING = 160
 
@@ -27,7 +25,7 @@ def failed(error: Exception) -> State[Any]:
     return Failed(name=FAILURES.get(exit_code_of(error), "Failed"), message=explain(error))
 
 
-def naming_its_ending(flow: AnyFlow) -> AnyFlow:
+def naming_its_ending[AnyFlow: Flow[..., Any]](flow: AnyFlow) -> AnyFlow:
     """A run's name is all that Prefect's list of runs, and the top of its page, can say of it."""
     flow.on_completion(_name_ending)
     flow.on_failure(_name_ending)

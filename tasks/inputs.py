@@ -76,7 +76,7 @@ class InputSteps:
         )
         return rows
 
-    def _reading(self, source: Ref, model: str, samples: "GivenData") -> ReadOptions:
+    def _reading(self, source: Ref, model: str, samples: GivenData) -> ReadOptions:
         """The job's settings, with what the model shows of its classes and images. Both kinds of data get the same."""
         run, options, metric = self._run, self._run.job.reading, self._run.job.gate.metric.name
         inputs = [port.name for port in samples.signature.leading.inputs]

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from calibrant.config.job import Job
 from calibrant.errors import CalibrantError, GateError, TrackingError, explain
@@ -14,8 +14,6 @@ from calibrant.results import Outcome, Result
 from calibrant.store.claims import ClaimingStore
 from calibrant.tracking.process import Tracker
 from calibrant.tracking.runs import describe_run
-
-Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class JobRun:
     registrations: dict[tuple[str, str], Callable[[], None]] = field(default_factory=dict)
     """By model and target, those that wait for the whole job to pass."""
 
-    def once(self, key: Hashable, find: Callable[[], Found]) -> Found:
+    def once[Found](self, key: Hashable, find: Callable[[], Found]) -> Found:
         """Asks a hub or a registry once, so that the whole run sees the same answer."""
         if key not in self._known:
             self._known[key] = find()

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, Generic, ParamSpec, cast
+from typing import Any, Concatenate, cast
 
 from prefect import State, Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
@@ -27,13 +27,11 @@ from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.states import GATE_FAILED, REUSED
 from calibrant.tasks.step_results import describe
 
-Arguments = ParamSpec("Arguments")
-
 _this_machine = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Step(Generic[Arguments]):
+class Step[**Arguments]:
     """Called like its engine function, without the store. A positional argument is another name for it."""
 
     lineage: Lineage

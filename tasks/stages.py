@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from prefect import State
 from prefect.context import FlowRunContext
@@ -13,13 +13,11 @@ from calibrant.errors import explain
 from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.prefect_task import as_task
 
-Made = TypeVar("Made")
-
 # Not the task's function or argument: Dask sends those along with each step, and the work holds the whole run.
 _work: ContextVar[Callable[[], State[Any]]] = ContextVar("work")
 
 
-def run_stage(lineage: Lineage, title: str, work: Callable[[], Made]) -> Made:
+def run_stage[Made](lineage: Lineage, title: str, work: Callable[[], Made]) -> Made:
     if FlowRunContext.get() is None:
         return work()
     made: list[Made] = []

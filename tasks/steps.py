@@ -40,7 +40,7 @@ from calibrant.targets.table import Target
 from calibrant.tasks.inputs import InputSteps
 from calibrant.tasks.lineage import Lineage
 from calibrant.tasks.prefect_task import Step
-from calibrant.tasks.stages import Made, run_stage
+from calibrant.tasks.stages import run_stage
 
 
 class Steps(InputSteps):
@@ -68,7 +68,7 @@ class Steps(InputSteps):
         self.calibrate_serving = Step(lineage, "calibrate-serving", collect_statistics)
         self.drift = Step(lineage, "drift", measure_drift)
 
-    def stage(self, title: str, work: Callable[[], Made]) -> Made:
+    def stage[Made](self, title: str, work: Callable[[], Made]) -> Made:
         return run_stage(self._lineage, title, work)
 
     def reference(self, name: str = "reference", /, *, model: str, source: Ref, rows: Ref) -> Callable[[], Ref]:

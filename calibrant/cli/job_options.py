@@ -41,7 +41,7 @@ Out = Annotated[str | None, _option("--out", "PLACE", "The file or folder to wri
 Assignments = Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Any setting, such as gate.max_kl=0.01.")]
 
 
-def job_from(source: str, assignments: list[str] | None, **options: object) -> "Job":
+def job_from(source: str, assignments: list[str] | None, **options: object) -> Job:
     """Named options win over `--set`, and both over the job file."""
     from calibrant.config.loading import is_job_file, load_job, parse_assignment
 

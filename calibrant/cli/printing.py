@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 WIDEST_COLUMN = 60
 
 
-def print_json(facts: "BaseModel", **first: str) -> None:
+def print_json(facts: BaseModel, **first: str) -> None:
     # Through pydantic's text, in which an infinity is a string: JSON has no other word for it.
     print(json.dumps(first | json.loads(facts.model_dump_json())))
 
@@ -32,4 +32,4 @@ def table(title: str, rows: Iterable[Sequence[object]], header: Sequence[str] = 
     widths = [min(max(map(len, column)), WIDEST_COLUMN) for column in zip_longest(*lines, fillvalue="")]
     say(f"\n{title}")
     for line in lines:
-        print("  " + "  ".join(map(str.ljust, line, widths)).rstrip())
+        print("  " + "  ".join(map(str.ljust, line, widths, strict=False)).rstrip())

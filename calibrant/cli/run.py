@@ -32,7 +32,7 @@ def run(
     launch_and_print(job, as_json=as_json)
 
 
-def launch_and_print(job: "Job", *, as_json: bool) -> None:
+def launch_and_print(job: Job, *, as_json: bool) -> None:
     from calibrant.cli.summary import print_result
     from calibrant.cli.terminal import only_our_output, showing_progress
     from calibrant.errors import GateError

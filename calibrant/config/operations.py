@@ -41,7 +41,7 @@ class ScheduleOptions(Section):
     def _is_known(cls, name: str) -> str:
         try:
             ZoneInfo(name)
-        except (KeyError, ValueError, OSError):
+        except KeyError, ValueError, OSError:
             raise ValueError(f"{name!r} is not an IANA time zone such as Europe/Warsaw") from None
         return name
 

@@ -32,7 +32,7 @@ class FeedSource:
         """The feeds with which another model takes the same way as the one that gave these outputs."""
         return feeds
 
-    def unscored(self) -> "FeedSource":
+    def unscored(self) -> FeedSource:
         """One that leaves out of its outputs what only a metric reads."""
         return self
 

@@ -23,7 +23,7 @@ class Boxes:
     def __len__(self) -> int:
         return len(self.scores)
 
-    def __getitem__(self, chosen: Array) -> "Boxes":
+    def __getitem__(self, chosen: Array) -> Boxes:
         extras = tuple(extra[chosen] for extra in self.extras)
         return Boxes(self.corners[chosen], self.scores[chosen], self.classes[chosen], extras)
 

@@ -36,7 +36,7 @@ def read_metadata(stated: Mapping[str, str]) -> Metadata | None:
             size=_value(stated.get("imgsz", "None"), tuple[Side, Side] | None),
             end_to_end=_value(stated.get("end2end", "False"), bool),
         )
-    except (KeyError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+    except KeyError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError:
         return None
 
 

@@ -41,7 +41,7 @@ class Clues:
     metadata: Metadata | None
 
     @classmethod
-    def of(cls, model: ir.Model) -> "Clues":
+    def of(cls, model: ir.Model) -> Clues:
         return cls(_after(model, "TopK"), _after(model, "NonMaxSuppression"), read_metadata(model.metadata_props))
 
 

@@ -170,7 +170,7 @@ class ErrorAccumulator:
         else:
             # Neither a loud row nor a quiet one is a failure for that alone.
             signals = np.maximum(means[:, d.SIGNAL], sums[:, d.SIGNAL].sum() / max(sums[:, d.COUNT].sum(), 1))
-            errors = np.array(list(map(noise_ratio, means[:, d.NOISE], signals)))
+            errors = np.array(list(map(noise_ratio, means[:, d.NOISE], signals, strict=True)))
         worst = np.argsort(errors)[-math.ceil(len(errors) / RAREST) :]
         return errors[worst].mean(), tuple(self._rows[first] for first in firsts[worst])
 

@@ -70,7 +70,7 @@ def measure_accuracy(
             metric = None
         if metric:
             metric.add(expected.batch, expected.outputs, outputs)
-    errors = np.max([judge.row_errors() for judge in comparison.judges], axis=0)
+    errors = np.stack([judge.row_errors() for judge in comparison.judges]).max(axis=0)
     worst = {keys[at]: rows[at] for at in np.argsort(-errors, kind="stable")[:ROWS_NAMED] if errors[at]}
     return Accuracy(
         rows=len(rows),

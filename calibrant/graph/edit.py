@@ -31,18 +31,18 @@ class Editor:
         (self.model.graph if graph is None else graph).initializers.add(value)
         return value
 
-    def before(self, node: ir.Node, stem: str | None = None) -> "Cursor":
+    def before(self, node: ir.Node, stem: str | None = None) -> Cursor:
         assert node.graph is not None
         return Cursor(self, stem or node.name, node.graph, node)
 
-    def after(self, value: ir.Value, stem: str | None = None) -> "Cursor":
+    def after(self, value: ir.Value, stem: str | None = None) -> Cursor:
         """Right where the value is defined, so that all its readers can see what is written."""
         assert value.graph is not None
         if (producer := value.producer()) is None:
             return Cursor(self, stem or value.name, value.graph, next(iter(value.graph), None))
         return Cursor(self, stem or value.name, value.graph, producer, follows=True)
 
-    def at_end(self, graph: ir.Graph | None, stem: str | None) -> "Cursor":
+    def at_end(self, graph: ir.Graph | None, stem: str | None) -> Cursor:
         assert graph is not None
         return Cursor(self, stem, graph, None)
 

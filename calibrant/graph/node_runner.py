@@ -40,7 +40,7 @@ class NodeEvaluator:
             found = onnx.shape_inference.infer_node_outputs(
                 schema, _alone(node), types, contents, opset_imports=[self._opset]
             )
-        except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        except onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError:
             return None
         shapes = [output.tensor_type.shape for output in found.values() if output.tensor_type.HasField("shape")]
         if len(shapes) != len(node.outputs) or not all(d.HasField("dim_value") for s in shapes for d in s.dim):

@@ -1,14 +1,11 @@
 """Groups of things that are tied together, directly or through others."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-
-Member = TypeVar("Member", bound=Hashable)
 
 
 def label_groups(count: int, left: ArrayLike, right: ArrayLike) -> NDArray[np.int32]:
@@ -18,7 +15,7 @@ def label_groups(count: int, left: ArrayLike, right: ArrayLike) -> NDArray[np.in
     return np.asarray(connected_components(ties, directed=False)[1])
 
 
-def partition(items: Iterable[Member], ties: Iterable[Sequence[Member]]) -> list[list[Member]]:
+def partition[Member: Hashable](items: Iterable[Member], ties: Iterable[Sequence[Member]]) -> list[list[Member]]:
     """The items, and the members of the ties, in groups. Groups and members come in the order first given."""
     pairs = [(item, item) for item in items] + [(tie[0], member) for tie in ties for member in tie]
     numbers = {member: number for number, member in enumerate(dict.fromkeys(member for _, member in pairs))}

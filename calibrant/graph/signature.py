@@ -42,7 +42,7 @@ class Signature(Document):
         ]
 
     @property
-    def leading(self) -> "Signature":
+    def leading(self) -> Signature:
         """That of the part which data is fed to."""
         if not self.parts:
             return self

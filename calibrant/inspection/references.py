@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TypeVar
 
 from calibrant.buckets.inputs import download_model
 from calibrant.config.addresses import is_in_bucket
@@ -22,8 +21,6 @@ from calibrant.tracking.process import Tracker
 from calibrant.tracking.registry import fetch_model, find_alias
 from calibrant.tracking.relocation import writable_home
 
-Found = TypeVar("Found")
-
 LATEST = "latest"
 REGISTRY = "models:/"
 DIGITS = re.compile(r"(?:weights/)?([0-9a-f]{4,64})(?:\.[a-z]+)?")
@@ -34,7 +31,7 @@ class StoredRun:
     store: ClaimingStore
     record: RunRecord
 
-    def graph(self) -> "Artifact":
+    def graph(self) -> Artifact:
         if ref := self.record.artifacts.emit:
             return Artifact(self.store, ref, self.record).graph()
         raise InputError(f"The run {self.record.id} ended before it made an INT8 model.")
@@ -55,7 +52,7 @@ class Artifact:
     def is_graph(self) -> bool:
         return self.ref.endswith(".onnx")
 
-    def graph(self) -> "Artifact":
+    def graph(self) -> Artifact:
         """Itself, if it is a sound graph."""
         if not self.is_graph:
             raise InputError(f"{self.ref} is not a graph. It can be read where it lies: {self.path}")
@@ -121,7 +118,7 @@ def _artifacts_named(store: ClaimingStore, text: str) -> list[Artifact]:
     return [Artifact(store, ref) for ref in stored_refs(store) if Path(ref).name.startswith(match[1])]
 
 
-def _only(text: str, found: Sequence[Found]) -> Found:
+def _only[Found](text: str, found: Sequence[Found]) -> Found:
     if len(found) > 1:
         raise InputError(f"{text} is the start of {len(found)} runs' or artifacts' names. Give more of its digits.")
     if not found:

@@ -21,7 +21,7 @@ class RunLine(Record):
     verdict: Status
 
     @classmethod
-    def of(cls, run: RunRecord) -> "RunLine":
+    def of(cls, run: RunRecord) -> RunLine:
         return cls(**dict(run), verdict=run.status)
 
 

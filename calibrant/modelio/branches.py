@@ -49,7 +49,7 @@ def is_branch(store: Store, merged: ir.Model, file: Ref, signature: Signature) -
         feeds = {port.name: _feed(port, _has_past(signature), random) for port in signature.inputs}
         expected = open_plainly(store.path(file)).run(None, feeds)
         found = open_plainly(store.path(put_graph(store, branch_of(merged, signature)))).run(None, feeds)
-    except (OSError, MemoryError):
+    except OSError, MemoryError:
         raise
     except Exception:  # ONNX Runtime's errors share no base class.
         return False

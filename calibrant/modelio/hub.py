@@ -28,7 +28,7 @@ class HubFile:
     path: PurePosixPath
 
     @classmethod
-    def parse(cls, uri: str) -> "HubFile":
+    def parse(cls, uri: str) -> HubFile:
         match = ADDRESS.fullmatch(uri)
         path = PurePosixPath((match and match["path"]) or "")
         if match is None or (match["early"] and match["late"]) or path.is_absolute() or ".." in path.parts:

@@ -22,11 +22,11 @@ class Receipt(Record):
     """The files that these are still replacing, in a bucket."""
 
     @staticmethod
-    def of(folder: Path) -> "Receipt":
+    def of(folder: Path) -> Receipt:
         return Receipt(sha256={name: file_digest(path) for name, path in _files(folder).items()})
 
     @staticmethod
-    def parse(content: bytes) -> "Receipt | None":
+    def parse(content: bytes) -> Receipt | None:
         with suppress(ValidationError):
             return Receipt.model_validate_json(content)
         return None

@@ -21,7 +21,7 @@ def is_pooled(store: Store, model: ir.Model) -> bool:
     listing = store.path(folder.companions[MODULES]).read_bytes()
     try:
         paths = [module["type"].split(".") for module in json.loads(listing)]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except ValueError, TypeError, KeyError, AttributeError, RecursionError:
         return False
     classes = [(path[0], path[-1]) for path in paths]
     return classes[:2] == POOLED and AFTER_POOLING.issuperset(classes[2:])

@@ -29,7 +29,7 @@ class StoredFolder(Record):
     companions: dict[str, Ref]
 
     @staticmethod
-    def of(model: ir.Model) -> "StoredFolder | None":
+    def of(model: ir.Model) -> StoredFolder | None:
         text = model.metadata_props.get(FOLDER)
         return StoredFolder.model_validate_json(text) if text else None
 

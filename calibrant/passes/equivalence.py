@@ -67,7 +67,7 @@ def guilty_pass(
         answers = [[session(each) for each in probes] for _ in range(runs)][-1]
         # Later graphs take the way that the first took.
         if graph == source:
-            probes[:] = map(follow, probes, answers)
+            probes[:] = map(follow, probes, answers, strict=True)
         results = [output for answer in answers for output in answer]
         if mask is None or active.isdisjoint(ZEROING_PADDING):
             return list(results)

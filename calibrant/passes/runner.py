@@ -30,7 +30,7 @@ def run_pass(store: Store, *, graph: Ref, name: str) -> Ref:
         check_structure(model)
         if signature_of(model) != before:
             raise StructureError("the model's inputs or outputs changed")
-    except (CalibrantError, OSError, MemoryError):
+    except CalibrantError, OSError, MemoryError:
         raise
     except Exception as error:
         raise CalibrantError(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
-from typing import Self, TypeVar
+from typing import Self
 
 import onnx
 
@@ -22,8 +22,6 @@ from calibrant.results import StepUse
 from calibrant.store.documents import Document, get_table
 from calibrant.store.objects import Store, file_digest
 from calibrant.store.runs import Artifacts, RunRecord
-
-Kind = TypeVar("Kind", bound=Document)
 
 
 class LayerRow(LayerResult):
@@ -79,7 +77,7 @@ class Account:
     def made(self) -> Artifacts:
         return Artifacts.of(self.steps)
 
-    def document(self, kind: type[Kind], ref: Ref | None) -> Kind | None:
+    def document[Kind: Document](self, kind: type[Kind], ref: Ref | None) -> Kind | None:
         return kind.get(self.store, self._sound(ref)) if ref else None
 
     def _sound(self, ref: Ref) -> Ref:

@@ -25,11 +25,7 @@ class Watch:
 
 def machine_is_busy() -> bool:
     """Asks for two cores a few times, for some milliseconds each."""
-    threads, work, calm = (
-        min(2, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else 1,
-        bytes(PROBE_BYTES),
-        0,
-    )
+    threads, work, calm = min(2, os.process_cpu_count() or 1), bytes(PROBE_BYTES), 0
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(PROBES):
             watch = Watch()

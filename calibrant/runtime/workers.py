@@ -3,12 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 from calibrant.runtime.machine import cores
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # Each worker holds a batch's activations or a layer's covariance.
 MOST_WORKERS = 4
@@ -16,7 +12,7 @@ WORKERS = min(cores(), MOST_WORKERS)
 THREADS_EACH = cores() // WORKERS
 
 
-def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def in_parallel[Item, Result](work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Results in order. Unlike `Executor.map`, it reads only a few items ahead."""
     with ThreadPoolExecutor(WORKERS) as pool:
         pending: deque[Future[Result]] = deque()

@@ -46,7 +46,7 @@ class Costs(Document):
     dynamic: dict[int, float]
     """To take it to 8 bits with a scale for each token, and to apply those to its readers' results."""
     rest: float
-    token: "Costs | None" = None
+    token: Costs | None = None
     """For a generative model, those of one token. The others are then those of a prompt."""
     busy: bool = False
     """Whether they were profiled on a busy machine."""

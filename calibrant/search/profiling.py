@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx_ir as ir
 
@@ -26,7 +26,6 @@ from calibrant.store.objects import Store
 FEWEST_RUNS, MOST_RUNS, SECONDS = 2, 10, 0.25
 FUSED_ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh")
 LABEL = re.compile(r"<layer (\d+)>")
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def profile_in_openvino(store: Store, model: ir.Model, workloads: Sequence[Workl
     return [Times(sum(seconds for _, seconds in timed), dict(by_layer), 0)]
 
 
-def _repeated(item: Item) -> Iterator[Item]:
+def _repeated[Item](item: Item) -> Iterator[Item]:
     """As often as a profile needs."""
     deadline = time.perf_counter() + SECONDS
     for count in range(MOST_RUNS):

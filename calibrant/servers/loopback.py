@@ -49,7 +49,7 @@ def has_login(headers: dict[bytes, bytes], login: str) -> bool:
     return secrets.compare_digest(headers.get(b"authorization", b""), b"Basic " + base64.b64encode(login.encode()))
 
 
-def answer_requests(app: "ASGIApp", login: str | None = None) -> None:
+def answer_requests(app: ASGIApp, login: str | None = None) -> None:
     """Serves the app, until told to stop, on the socket that the first argument names.
 
     `login` is the `user:password` to ask for, if the app does not ask by itself.
@@ -58,7 +58,7 @@ def answer_requests(app: "ASGIApp", login: str | None = None) -> None:
     from starlette.responses import PlainTextResponse
     from starlette.websockets import WebSocketClose
 
-    async def guarded(scope: "Scope", receive: "Receive", send: "Send") -> None:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         answer = app
         if scope["type"] != "lifespan":
             headers = dict(scope["headers"])

@@ -15,7 +15,7 @@ def upgrade_database() -> None:
     anyio.run(lambda: anyio.to_thread.run_sync(alembic_upgrade))
 
 
-def make_app(*, full: bool) -> "ASGIApp":
+def make_app(*, full: bool) -> ASGIApp:
     from prefect.server import api
     from prefect.server.api import server
 
@@ -25,7 +25,7 @@ def make_app(*, full: bool) -> "ASGIApp":
     return _taking_turns_to_write(server.create_app(ephemeral=not full))
 
 
-def _taking_turns_to_write(app: "ASGIApp") -> "ASGIApp":
+def _taking_turns_to_write(app: ASGIApp) -> ASGIApp:
     """A request's transaction waits for SQLite's write lock before it reads.
 
     One that reads first cannot wait, so a busy server would answer 503 to each request to make or delete a run.
@@ -37,7 +37,7 @@ def _taking_turns_to_write(app: "ASGIApp") -> "ASGIApp":
     def begin_transaction(self: Any, session: Any, with_for_update: bool = False) -> Any:
         return begin(self, session, with_for_update or in_request.get())
 
-    async def answer(scope: "Scope", receive: "Receive", send: "Send") -> None:
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         in_request.set(scope["type"] == "http")
         await app(scope, receive, send)
 

@@ -117,7 +117,7 @@ def read_step(path: Path) -> StepRecord | None:
     """A missing or damaged record only means that the step runs again."""
     try:
         return StepRecord.model_validate_json(path.read_bytes())
-    except (FileNotFoundError, ValidationError):
+    except FileNotFoundError, ValidationError:
         return None
 
 

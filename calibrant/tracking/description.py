@@ -24,7 +24,7 @@ LONGEST_LINE = 400
 LONGEST_DESCRIPTION = 7900
 
 
-def description(run: "Run", outcome: Outcome) -> str:
+def description(run: Run, outcome: Outcome) -> str:
     """The page shows about four lines until it is asked for more, so they are set close and what decides is first."""
     text = ""
     for line in _lines(run, outcome):
@@ -33,7 +33,7 @@ def description(run: "Run", outcome: Outcome) -> str:
     return text.rstrip()
 
 
-def way_to_model(run: "Run", outcome: Outcome) -> str:
+def way_to_model(run: Run, outcome: Outcome) -> str:
     """For the tab of a run's files, which lists no model. It has no user's text, in which that tab would find links."""
     return (
         f"The model that runs is here: {_joined(_model_links(run, outcome))}\n\n"
@@ -41,7 +41,7 @@ def way_to_model(run: "Run", outcome: Outcome) -> str:
     )
 
 
-def _lines(run: "Run", outcome: Outcome) -> Iterator[str]:
+def _lines(run: Run, outcome: Outcome) -> Iterator[str]:
     settings, checks = run.data.params, deciding(outcome.checks)
     failures = [check.message for check in checks if check.is_failure] or [*filter(None, [outcome.error])]
     yield f"**{VERDICTS[outcome.status]}** · {_joined(_links(run, outcome))}".removesuffix(" · ")
@@ -62,7 +62,7 @@ def _lines(run: "Run", outcome: Outcome) -> Iterator[str]:
     yield from (f"**{title}:** {_text(text)}" for title, texts in remarks.items() for text in texts)
 
 
-def _links(run: "Run", outcome: Outcome) -> Iterator[tuple[str, str]]:
+def _links(run: Run, outcome: Outcome) -> Iterator[tuple[str, str]]:
     if outcome.checks:
         yield "Report", f"#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}/artifacts/report.html"
     yield from _model_links(run, outcome)
@@ -72,7 +72,7 @@ def _links(run: "Run", outcome: Outcome) -> Iterator[tuple[str, str]]:
         yield "Prefect run", quote(address, safe=":/%")
 
 
-def _model_links(run: "Run", outcome: Outcome) -> Iterator[tuple[str, str]]:
+def _model_links(run: Run, outcome: Outcome) -> Iterator[tuple[str, str]]:
     if model_id := (outcome.model_uri or "").removeprefix("models:/"):
         yield "Model", f"#/experiments/{run.info.experiment_id}/models/{model_id}/artifacts"
         if file := run.data.tags.get("calibrant.model_file"):

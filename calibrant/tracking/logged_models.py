@@ -41,7 +41,7 @@ class ModelFile(NamedTuple):
         return self.path.name if list(self.folder.iterdir()) == [self.path] else None
 
 
-def log_once(client: "MlflowClient", store: Store, run: "Run", model: ModelFile) -> str:
+def log_once(client: MlflowClient, store: Store, run: Run, model: ModelFile) -> str:
     """Makes the model an output of the run, and gives its id."""
     from mlflow.entities import LoggedModelOutput
 
@@ -69,7 +69,7 @@ def log_once(client: "MlflowClient", store: Store, run: "Run", model: ModelFile)
     return str(logged.model_id)
 
 
-def unneeded_models(client: "MlflowClient", store: Store, *, kept_runs: Collection[str]) -> list[Path]:
+def unneeded_models(client: MlflowClient, store: Store, *, kept_runs: Collection[str]) -> list[Path]:
     """The folders of this home's own models that no kept run made and no version names. Each is named by its id."""
     if {tracking_uri(store.home), registry_uri(store.home)} != {home_database(store.home)}:
         return []
@@ -88,13 +88,13 @@ def unneeded_models(client: "MlflowClient", store: Store, *, kept_runs: Collecti
     return folders
 
 
-def forget_models(client: "MlflowClient", store: Store, *, ids: Collection[str]) -> None:
+def forget_models(client: MlflowClient, store: Store, *, ids: Collection[str]) -> None:
     for model_id in ids:
         with ignoring("RESOURCE_DOES_NOT_EXIST"):
             client.delete_logged_model(model_id)
 
 
-def _models_of(client: "MlflowClient", run_ids: Collection[str]) -> Iterator[str]:
+def _models_of(client: MlflowClient, run_ids: Collection[str]) -> Iterator[str]:
     for run_id in run_ids:
         # A home's runs may be in several MLflow stores.
         with ignoring("RESOURCE_DOES_NOT_EXIST"):
@@ -102,7 +102,7 @@ def _models_of(client: "MlflowClient", run_ids: Collection[str]) -> Iterator[str
             yield from (output.model_id for output in (outputs.model_outputs if outputs else ()))
 
 
-def _is_whole(client: "MlflowClient", logged: "LoggedModel", files: dict[str, Path]) -> bool:
+def _is_whole(client: MlflowClient, logged: LoggedModel, files: dict[str, Path]) -> bool:
     """Whether it has each of these files, at its size."""
     listings = (
         client.list_logged_model_artifacts(logged.model_id, place or None)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Concatenate, cast
 
 from calibrant.errors import InputError, TrackingError, redact
 from calibrant.store.logs import open_log
@@ -24,9 +24,7 @@ from calibrant.tracking.location import mlflow_folder, tracking_uri
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-Given = ParamSpec("Given")
-Answer = TypeVar("Answer")
-Request: TypeAlias = Callable[Concatenate["MlflowClient", Store, Given], Answer]
+type Request[**Given, Answer] = Callable[Concatenate[MlflowClient, Store, Given], Answer]
 
 SECRET_VARIABLE = re.compile("(PASSWORD|TOKEN|SECRET|_KEY|CONNECTION_STRING)$")
 
@@ -50,12 +48,16 @@ class Tracker:
             )
         self._queue, self._was_called = ThreadPoolExecutor(1), False
 
-    def send(self, function: Request[Given, Answer], /, *none: Given.args, **arguments: Given.kwargs) -> Future[Answer]:
+    def send[**Given, Answer](
+        self, function: Request[Given, Answer], /, *none: Given.args, **arguments: Given.kwargs
+    ) -> Future[Answer]:
         """Does not wait for the answer."""
         self._was_called = True
         return self._queue.submit(lambda: cast(Answer, self._exchange((function, arguments))))
 
-    def call(self, function: Request[Given, Answer], /, *none: Given.args, **arguments: Given.kwargs) -> Answer:
+    def call[**Given, Answer](
+        self, function: Request[Given, Answer], /, *none: Given.args, **arguments: Given.kwargs
+    ) -> Answer:
         return self.send(function, *none, **arguments).result()
 
     def close(self) -> None:
@@ -75,7 +77,7 @@ class Tracker:
         try:
             self._pipe.send(request)
             answer = self._pipe.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             answer = TrackingError(f"its client process ended with code {self._process.wait()}")
         if isinstance(answer, InputError):
             raise answer

@@ -23,7 +23,7 @@ VERSIONS_TAG = "mlflow.modelVersions"
 NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 
 
-def fetch_model(client: "MlflowClient", store: Store, *, uri: str) -> Path:
+def fetch_model(client: MlflowClient, store: Store, *, uri: str) -> Path:
     """The ONNX file that a `models:/` address names at this moment."""
     from calibrant.tracking.downloads import onnx_file
 
@@ -48,7 +48,7 @@ def fetch_model(client: "MlflowClient", store: Store, *, uri: str) -> Path:
     return onnx_file(store, f"models:/{newest.name}/{newest.version}", newest.creation_timestamp)
 
 
-def find_alias(client: "MlflowClient", store: Store, *, name: str, alias: str) -> Champion | None:
+def find_alias(client: MlflowClient, store: Store, *, name: str, alias: str) -> Champion | None:
     with ignoring(*NOT_FOUND):
         version = client.get_model_version_by_alias(name, alias)
         return Champion(int(version.version), version.run_id, version.tags.get(SOURCE_TAG))
@@ -56,7 +56,7 @@ def find_alias(client: "MlflowClient", store: Store, *, name: str, alias: str) -
 
 
 def register_version(
-    client: "MlflowClient", store: Store, *, name: str, model_uri: str, run_id: str, source: str, artifact: str
+    client: MlflowClient, store: Store, *, name: str, model_uri: str, run_id: str, source: str, artifact: str
 ) -> int:
     """Gives the version that holds this model. One that is there already is not registered twice."""
     with ignoring("RESOURCE_ALREADY_EXISTS"):
@@ -76,7 +76,7 @@ def register_version(
 
 
 def record_decision(
-    client: "MlflowClient", store: Store, *, run_id: str, name: str, version: int, alias: str | None, message: str
+    client: MlflowClient, store: Store, *, run_id: str, name: str, version: int, alias: str | None, message: str
 ) -> None:
     """Moves the alias, if one is given, and says why on the run and on a version that is new."""
     if alias:
@@ -87,7 +87,7 @@ def record_decision(
         client.set_model_version_tag(name, str(version), DECISION_TAG, message)
 
 
-def registered_runs(client: "MlflowClient", store: Store) -> list[str]:
+def registered_runs(client: MlflowClient, store: Store) -> list[str]:
     """Versions that were registered by hand count too."""
     return [version.run_id for version in all_pages(client.search_model_versions) if version.run_id]
 
@@ -97,7 +97,7 @@ def note_registration(store: Store, run_id: str, registry: str) -> None:
     (registrations_folder(store.home) / run_id).write_text(registry)
 
 
-def _show_on_model(client: "MlflowClient", model_id: str, version: "ModelVersion") -> None:
+def _show_on_model(client: MlflowClient, model_id: str, version: ModelVersion) -> None:
     """A model's page knows its versions by this tag alone, as `mlflow.register_model` writes it."""
     listed = json.loads(client.get_logged_model(model_id).tags.get(VERSIONS_TAG, "[]"))
     listed.append({"name": version.name, "version": version.version})

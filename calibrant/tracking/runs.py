@@ -52,7 +52,7 @@ class Contents(NamedTuple):
 
 
 def open_run(
-    client: "MlflowClient", store: Store, *, name: str, job: Job, tags: dict[str, str | None], started: float
+    client: MlflowClient, store: Store, *, name: str, job: Job, tags: dict[str, str | None], started: float
 ) -> Opened:
     from mlflow.entities import Param
 
@@ -82,7 +82,7 @@ def open_run(
     return Opened(run_id, run_url(store.home, experiment, run_id))
 
 
-def close_run(client: "MlflowClient", store: Store, *, run_id: str, outcome: Outcome, contents: Contents) -> str | None:
+def close_run(client: MlflowClient, store: Store, *, run_id: str, outcome: Outcome, contents: Contents) -> str | None:
     """Gives the URI of the logged model, if there is one."""
     from mlflow.entities import Metric, RunTag
 
@@ -113,11 +113,11 @@ def close_run(client: "MlflowClient", store: Store, *, run_id: str, outcome: Out
     return outcome.model_uri
 
 
-def describe_run(client: "MlflowClient", store: Store, *, run_id: str, outcome: Outcome) -> None:
+def describe_run(client: MlflowClient, store: Store, *, run_id: str, outcome: Outcome) -> None:
     client.set_tag(run_id, DESCRIPTION_TAG, description(client.get_run(run_id), outcome))
 
 
-def log_dataset(client: "MlflowClient", run_id: str, name: str, path: Path, use: str, rows: int) -> None:
+def log_dataset(client: MlflowClient, run_id: str, name: str, path: Path, use: str, rows: int) -> None:
     from mlflow.entities import Dataset, DatasetInput, InputTag
     from mlflow.exceptions import MlflowException
 

@@ -21,7 +21,7 @@ class Settled(NamedTuple):
     error: str | None
 
 
-def last_settled(client: "MlflowClient", store: Store, *, experiment: str, job: str) -> Settled | None:
+def last_settled(client: MlflowClient, store: Store, *, experiment: str, job: str) -> Settled | None:
     """The job's latest run that got as far as a decision. `job` is a digest, so it needs no quoting."""
     from calibrant.tracking.client import experiment_id
 
@@ -32,12 +32,12 @@ def last_settled(client: "MlflowClient", store: Store, *, experiment: str, job: 
     return None
 
 
-def mark_settled(client: "MlflowClient", store: Store, *, run_id: str, job: str, inputs: str) -> None:
+def mark_settled(client: MlflowClient, store: Store, *, run_id: str, job: str, inputs: str) -> None:
     client.set_tag(run_id, INPUTS_TAG, inputs)
     client.set_tag(run_id, JOB_TAG, job)
 
 
-def log_drift(client: "MlflowClient", store: Store, *, run_id: str, drift: Ref) -> None:
+def log_drift(client: MlflowClient, store: Store, *, run_id: str, drift: Ref) -> None:
     from mlflow.entities import Metric
 
     table = get_table(store, drift).sort_by([("clipped_share", "descending")])

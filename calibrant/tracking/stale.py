@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 LONGEST_RUN_SECONDS = 7 * 24 * 3600
 
 
-def close_stale_runs(client: "MlflowClient", store: Store) -> list[str]:
+def close_stale_runs(client: MlflowClient, store: Store) -> list[str]:
     """Gives the ids of the runs that it marked as killed."""
     from mlflow.exceptions import MlflowException
 
@@ -34,7 +34,7 @@ def close_stale_runs(client: "MlflowClient", store: Store) -> list[str]:
     return closed
 
 
-def _is_alive(run: "Run") -> bool:
+def _is_alive(run: Run) -> bool:
     tags = run.data.tags
     is_recent = bool(time.time() - run.info.start_time / 1000 < LONGEST_RUN_SECONDS)
     if tags["calibrant.host"] != socket.gethostname():
@@ -45,5 +45,5 @@ def _is_alive(run: "Run") -> bool:
         return is_same and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-    except (psutil.AccessDenied, KeyError, ValueError):
+    except psutil.AccessDenied, KeyError, ValueError:
         return is_recent

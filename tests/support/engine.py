@@ -146,9 +146,9 @@ class Emitted:
     def sqnr(self, feeds=None):
         """Of the worst output against the source, by default on the calibration data."""
         feeds = feeds or self.engine.data
-        return min(map(decibels, self.run(feeds), outputs_of(self.engine.model, feeds)))
+        return min(map(decibels, self.run(feeds), outputs_of(self.engine.model, feeds), strict=True))
 
     def agreement(self, feeds=None):
         """The same against this file run with no optimization."""
         feeds = feeds or self.engine.data
-        return min(map(decibels, self.run(feeds), outputs_of(self.file, feeds)))
+        return min(map(decibels, self.run(feeds), outputs_of(self.file, feeds), strict=True))

@@ -50,7 +50,7 @@ class JsonLinesTable(Table):
             return json.loads(text)
         except json.JSONDecodeError as error:
             place, problem = f"line {line + error.lineno - 1}, character {error.colno}", error.msg
-        except (RecursionError, ValueError):
+        except RecursionError, ValueError:
             place, problem = f"line {line}", "it nests too deeply, or has a number that is too long"
         raise InputError(
             f"{self._path} {place} is not JSON ({problem}). Write one object on each line, or a .json list of them."

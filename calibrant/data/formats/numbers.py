@@ -110,7 +110,7 @@ def as_numbers(cell: Any) -> Array:
             array = np.asarray(cell)
             # Pandas keeps nested lists as arrays of arrays.
             array = np.asarray(array.tolist()) if array.dtype == object else array
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         problem = f"{quoted(cell)} is not a number" if isinstance(cell, str) else "its lists differ in length"
         raise CellError(problem) from None
     if array.dtype.kind not in "biuf":

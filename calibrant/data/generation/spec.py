@@ -77,7 +77,7 @@ class Generation(Record):
     lengthened: bool = False
     """Whether some prompts are joined into longer ones."""
 
-    def before_the_gate(self, steps: int) -> "Generation":
+    def before_the_gate(self, steps: int) -> Generation:
         """For calibrating and choosing, which need no metric, and few steps where those repeat the prompt's work."""
         most = STEPS_AFTER_AN_ENCODER if self.encoder else steps
         changes = {"scores_every_token": False, "writes_text": False, "new_tokens": min(self.new_tokens, most)}

@@ -23,7 +23,7 @@ class ImageRecipe(NamedTuple):
     """With zeros, after normalizing."""
     drops_alpha: bool = False
 
-    def overridden(self, options: ImageOptions) -> "ImageRecipe":
+    def overridden(self, options: ImageOptions) -> ImageRecipe:
         given = options.model_dump(exclude_none=True)
         sizing = self.sizing if given.keys().isdisjoint(("resize", "longest")) else None
         if options.letterbox:

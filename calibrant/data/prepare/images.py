@@ -51,7 +51,7 @@ class ImagePreparer:
         self._options = options = self._recipe.options
         shape = port.shape or (None,) * 4
         # Without a channel axis, [batch, height, width] is grey.
-        self._is_flat = len(shape) == 3 and MODES.keys().isdisjoint((shape[0], shape[2]))
+        self._is_flat = len(shape) == 3 and shape[0] not in MODES and shape[2] not in MODES
         axes = (1, *shape[1:]) if self._is_flat else shape[-3:]
         first, last = (_LIKELIHOOD.get(axis, 0) for axis in (axes[0], axes[2]))
         layout = options.layout or ("nhwc" if last > first else "nchw")

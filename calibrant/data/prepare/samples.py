@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +26,6 @@ from calibrant.data.prepare.text import TextEncoder, TokenPadding, as_text
 from calibrant.data.prepare.words import Tags, as_words
 from calibrant.errors import InputError
 from calibrant.progress import track
-
-Value = TypeVar("Value")
 
 
 class SampleReader:
@@ -108,7 +106,7 @@ class SampleReader:
             raise InputError(f"{table.where(record, column)}: {error}.") from None
 
     def _samples(self, table: Table, record: TableRow, binding: Binding) -> list[Sample]:
-        def cell(column: str, convert: Callable[[Any], Value]) -> Value:
+        def cell[Value](column: str, convert: Callable[[Any], Value]) -> Value:
             try:
                 return convert(record.cells[column])
             except CellError as error:

@@ -49,7 +49,7 @@ def as_words(cell: Any) -> list[str]:
             return text.split()
         try:
             return [ast.literal_eval(part) for part in _STRING.findall(text)]
-        except (SyntaxError, ValueError):
+        except SyntaxError, ValueError:
             raise CellError(f"{quoted(cell)} is not a list of quoted words") from None
     if not (isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1):
         raise CellError("the cell is empty" if is_blank(cell) else f"{quoted(cell)} is not a list")

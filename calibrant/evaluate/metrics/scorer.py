@@ -39,7 +39,7 @@ class MetricChoice(Record):
         return find_metric(self.name)[2]
 
     @property
-    def scorer(self) -> "type[Scorer]":
+    def scorer(self) -> type[Scorer]:
         return scorer_of(self.name)
 
 

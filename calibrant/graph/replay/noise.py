@@ -46,7 +46,7 @@ def _draws(node: ir.Node) -> bool:
     return is_op(node, *DRAWING)
 
 
-def _drawn(write: Cursor, node: ir.Node, noise: "_Noise", stream: ir.Value) -> list[ir.Value]:
+def _drawn(write: Cursor, node: ir.Node, noise: _Noise, stream: ir.Value) -> list[ir.Value]:
     number, like = node.attributes.get_float, input_at(node, 0)
     dtype = node.attributes.get_int("dtype")
     shape = (

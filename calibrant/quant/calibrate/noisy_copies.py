@@ -27,7 +27,7 @@ def noisy_copies(batch: Batch) -> Iterator[Batch]:
     for half in (0, 1) if photos else ():
         keys = candidates[np.arange(len(batch)), (fold_of(candidates) == half).argmax(1)]
         seeds = np.resize(keys, batch.fed_rows).tolist()
-        noisy = {name: np.stack([*map(_with_noise, batch.feeds[name], seeds)]) for name in photos}
+        noisy = {name: np.stack([*map(_with_noise, batch.feeds[name], seeds, strict=True)]) for name in photos}
         yield replace(batch, feeds=batch.feeds | noisy, keys=keys)
 
 

@@ -51,11 +51,11 @@ class Range:
     count: NDArray[np.int64]
 
     @classmethod
-    def empty(cls, channels: int) -> "Range":
+    def empty(cls, channels: int) -> Range:
         unseen = np.full((2, channels), np.inf, np.float32)
         return cls(unseen, -unseen, np.zeros(2, np.int64))
 
-    def merged(self, other: "Range") -> "Range":
+    def merged(self, other: Range) -> Range:
         return Range(np.minimum(self.low, other.low), np.maximum(self.high, other.high), self.count + other.count)
 
 

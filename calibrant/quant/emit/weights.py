@@ -60,7 +60,7 @@ def restore(store: Store, owner: Layer, rounded: Rounded) -> Floats:
 class HeldWeight:
     store: Store
     editor: Editor
-    expand: Callable[[Cursor, "HeldWeight"], ir.Value]
+    expand: Callable[[Cursor, HeldWeight], ir.Value]
     owner: Layer
     """The layer whose view of the weight it was rounded for."""
     rounded: Rounded

@@ -66,7 +66,7 @@ class FitContext:
         """Whether a row has one pixel of it, as inside squeeze-excite, and a Conv's kernel may quantize it."""
         held = self.plan.variables[variable]
         maker = self._values[held.value].producer()
-        is_one = held.axis == 1 and self.ranges[variable].count.sum() <= self.statistics.rows
+        is_one = held.axis == 1 and int(self.ranges[variable].count.sum()) <= self.statistics.rows
         return is_one and maker is not None and not is_op(maker, "GlobalAveragePool")
 
     def is_reached(self, layer: Layer) -> bool:

@@ -2,10 +2,12 @@
 
 from calibrant.graph.partition import partition
 from calibrant.quant.plan.chain_rules import RULES
-from calibrant.quant.spec.plan import ChainOp, Key
+from calibrant.quant.spec.plan import ChainOp
 
 
-def integer_chains(ops: list[ChainOp[Key]], conv_inputs: set[Key], conv_outputs: set[Key]) -> list[ChainOp[Key]]:
+def integer_chains[Key: (str, int)](
+    ops: list[ChainOp[Key]], conv_inputs: set[Key], conv_outputs: set[Key]
+) -> list[ChainOp[Key]]:
     """The chain ops whose inputs are all 8-bit anyway, and whose output a Conv or a global pool reads in the end."""
     while True:
         made = conv_outputs.union(*(op.outputs for op in ops))

@@ -86,7 +86,7 @@ class Fitted:
     corrections: dict[tuple[str, Precision], BiasCorrection]
 
     @classmethod
-    def get(cls, store: Store, ref: Ref) -> "Fitted":
+    def get(cls, store: Store, ref: Ref) -> Fitted:
         fit = Fit.get(store, ref)
         return cls(
             get_encodings(store, fit.scales),

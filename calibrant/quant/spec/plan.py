@@ -1,7 +1,7 @@
 """The plan: the layers that can be quantized, the variables to observe, and which of them share a scale."""
 
 import math
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 from pydantic import Field
 
@@ -90,10 +90,7 @@ class Variable(Record):
     """Whether they fold into the value's producer, and so cost nothing at run time."""
 
 
-Key = TypeVar("Key", str, int)
-
-
-class ChainOp(Record, Generic[Key]):
+class ChainOp[Key: (str, int)](Record):
     """An operator or a control-flow port that can run on 8-bit values: by their names, or as variables."""
 
     kind: str

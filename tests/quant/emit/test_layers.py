@@ -28,7 +28,7 @@ def channel_sqnr(emitted, feeds=None):
     """Of the worst channel on axis 1: a scale on the wrong axis loses the small ones."""
     feeds = feeds or emitted.engine.data
     got, expected = (each[0].swapaxes(0, 1) for each in (emitted.run(feeds), outputs_of(emitted.engine.model, feeds)))
-    return min(map(decibels, got, expected))
+    return min(map(decibels, got, expected, strict=True))
 
 
 def spread(*shape, axis):
