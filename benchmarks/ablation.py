@@ -59,7 +59,7 @@ def cell(results: Results, case: str, variant: str) -> str:
 def ablation_table(results: Results) -> str:
     cases = [case for case in CASES if results.get(case, key(DEFAULTS))]
     cells = {variant: [cell(results, case, variant) for case in cases] for variant in (DEFAULTS, *VARIANTS)}
-    rows = [["SQNR with the defaults, dB", *cells.pop(DEFAULTS)]]
+    rows = [["SQNR with `--precision static`, dB", *cells.pop(DEFAULTS)]]
     rows += [[f"Change with `{variant}`", *row] for variant, row in cells.items() if any(row)]
     return table(("", *cases), rows)
 
