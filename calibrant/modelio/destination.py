@@ -6,6 +6,7 @@ from pathlib import Path
 
 from calibrant.errors import InputError
 from calibrant.modelio.placing import foreign_file
+from calibrant.paths import exists
 from calibrant.store.objects import MARKER
 
 # What a run reads besides the model and the data: jobs, tokenizers, preprocessing and users' code.
@@ -35,7 +36,7 @@ def _problem(out: Path, inputs: Iterable[Path], is_folder: bool) -> str | None:
         return "is named like a file of settings"
     if is_folder and (problem := _folder_problem(real, inputs)):
         return problem
-    if not real.exists():
+    if not exists(real):
         folder = next(folder for folder in real.parents if os.path.lexists(folder))
         if not folder.is_dir():
             return f"cannot be made, as {folder} is not a folder"

@@ -11,6 +11,8 @@ from calibrant.errors import CalibrantError, InputError
 
 SCHEME = "hf://"
 ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<early>[^/]+))?(?:/(?P<path>[^@]*))?(?:@(?P<late>.+))?")
+# People set a huge timeout to mean "never". The hub's client overflows on one of 25 days or more.
+LONGEST_WAIT_SECONDS = 86_400
 
 
 class UndeliveredError(CalibrantError):
@@ -78,8 +80,9 @@ class HubFile:
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
-        from huggingface_hub import errors
+        from huggingface_hub import constants, errors
 
+        constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT_SECONDS)
         try:
             yield
         except errors.RemoteEntryNotFoundError as error:

@@ -8,12 +8,17 @@ from google.protobuf.message import DecodeError
 from calibrant.errors import InputError
 from calibrant.modelio.limits import TOO_DEEP, check_graph_size
 from calibrant.modelio.wire import read_skeleton
+from calibrant.paths import is_file
 
 
 def check_is_file(path: Path) -> None:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name the .onnx file in it.")
-    if not path.is_file():
+    try:
+        found = is_file(path)
+    except OSError as error:
+        raise InputError(f"Cannot open {path}: {error.strerror}.") from error
+    if not found:
         raise InputError(f"There is no model file at {path}. Check the path.")
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from calibrant.config.operations import RetentionOptions
 from calibrant.errors import CalibrantError
+from calibrant.paths import is_file
 from calibrant.records import Ref
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.locks import is_held, locked
@@ -118,7 +119,7 @@ def _with_members(store: Store, roots: Iterable[Ref]) -> set[Ref]:
     waiting = list(roots)
     while waiting:
         ref = waiting.pop()
-        if ref not in found and store.path(ref).is_file():
+        if ref not in found and is_file(store.path(ref)):
             found.add(ref)
             waiting.extend(store.members(ref))
     return found

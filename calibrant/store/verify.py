@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from calibrant import progress
 from calibrant.errors import InputError
+from calibrant.paths import exists
 from calibrant.records import Ref
 from calibrant.store.claims import ClaimingStore, ReadOnlyStore
 from calibrant.store.objects import MARKER, REF_PATTERN, Store, file_digest, is_read_only
@@ -26,7 +27,7 @@ class Findings:
 
 def existing_store(home: Path) -> ClaimingStore:
     try:
-        is_home = (home / "store" / MARKER).exists()
+        is_home = exists(home / "store" / MARKER)
     except PermissionError as error:
         raise InputError(f"{home} is private to another user, who can open it with chmod.") from error
     if not is_home:

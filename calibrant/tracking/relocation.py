@@ -31,7 +31,7 @@ def follow_home(home: Path) -> None:
     file, folder = database_file(home), artifacts_folder(home)
     if not (os.access(file, os.W_OK) and os.access(file.with_name(MARKER), os.F_OK)) or is_read_only(file.parent):
         return
-    with closing(sqlite3.connect(file, BUSY_SECONDS)) as database, database:
+    with closing(sqlite3.connect(file, timeout=BUSY_SECONDS)) as database, database:
         for table, column in LOCATIONS:
             elsewhere = f"SELECT rowid, {column} FROM {table} WHERE instr({column} || '/', ?) != 1"
             for row, uri in database.execute(elsewhere, [f"{folder.as_uri()}/"]).fetchall():

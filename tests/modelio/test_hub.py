@@ -76,6 +76,11 @@ def test_a_model_comes_with_its_external_weights(store, repository):
     assert load_model(store, locate_model(URI)) == load(store, layer())
 
 
+def test_a_timeout_that_means_never_does_not_overflow(repository, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**12)
+    assert locate_model(URI).read_bytes() == (repository / "onnx/model.onnx").read_bytes()
+
+
 def test_of_a_repository_only_what_is_needed_is_downloaded(store, repository, monkeypatch):
     for name in ("onnx/model_fp16.onnx", "model.safetensors"):
         (repository / name).write_text("large")

@@ -14,6 +14,7 @@ from calibrant.data.formats.media import MediaFolder
 from calibrant.data.formats.table import Table, TableRow, is_image_name, quoted
 from calibrant.data.formats.walk import walk
 from calibrant.errors import InputError
+from calibrant.paths import is_file
 
 MAX_COCO_BYTES = 1 << 30
 # Ultralytics allows as much for rounding.
@@ -190,7 +191,7 @@ def _yolo_file(image: Path) -> Path | None:
     """Under `labels` in place of the innermost `images`, or beside the image."""
     before, is_there, after = image.as_posix().rpartition("/images/")
     places = [Path(f"{before}/labels/{after}")] * bool(is_there) + [image]
-    return next((path for place in places if (path := place.with_suffix(".txt")).is_file()), None)
+    return next((path for place in places if is_file(path := place.with_suffix(".txt"))), None)
 
 
 def _yolo_boxes(path: Path) -> Iterator[Box]:

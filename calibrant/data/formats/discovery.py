@@ -37,6 +37,7 @@ from calibrant.data.formats.table import (
 )
 from calibrant.data.formats.walk import is_in_home, is_stray, walk
 from calibrant.errors import InputError
+from calibrant.paths import exists, is_file
 
 Reader = Callable[[Path, ReadOptions], Table]
 
@@ -131,7 +132,7 @@ def _list(spec: str, path: Path) -> tuple[Path, list[str]]:
     if path.is_file():
         return path.parent, [path.name]
     refuse_address(spec, "the data")
-    if path.exists():
+    if exists(path):
         raise InputError(f"{spec} is a pipe or a device, which cannot be read twice. Save the data as a file.")
     found = glob.glob(os.path.expanduser(spec), recursive=True)  # noqa: PTH111, PTH207
     matches = [
@@ -143,7 +144,7 @@ def _list(spec: str, path: Path) -> tuple[Path, list[str]]:
         problem = "matches no file" if glob.has_magic(spec) else "does not exist"
         raise InputError(f"The data {spec} {problem}. Check the path.")
     folder = Path(os.path.commonpath([match.parent for match in matches]))
-    files = {match for match in matches if match.is_file()}
+    files = {match for match in matches if is_file(match)}
     files |= {match / name for match in matches if match.is_dir() for name in walk(match)}
     return folder, sorted(file.relative_to(folder).as_posix() for file in files)
 

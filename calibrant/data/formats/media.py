@@ -2,7 +2,6 @@
 
 import hashlib
 import heapq
-import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -70,7 +69,7 @@ class MediaTable(Table):
         if _is_embedded(record.cells[column]):
             return record.cells[column]
         name = _name_in(record, column).replace("\\", "/")
-        if os.path.isfile(path := self._folder / name):  # noqa: PTH113 (`Path.is_file` raises on a long name)
+        if (path := self._folder / name).is_file():
             return path
         found = self._by_name.get(_file_name(name), [])
         found = [other for other in found if f"/{other}".endswith(f"/{name}")] or found
