@@ -1,5 +1,8 @@
 """Calibrant from Python."""
 
+# Tools that read signatures, as Prefect does, would evaluate the names that only type checkers import.
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager

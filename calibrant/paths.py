@@ -1,4 +1,4 @@
-"""What is at a path. `Path`'s own tests answer "nothing" where they may not look; these raise the `OSError`."""
+"""What is at a path. `Path`'s own tests and globs answer "nothing" where they may not look; these raise."""
 
 import stat
 from pathlib import Path
@@ -10,6 +10,11 @@ def exists(path: Path) -> bool:
 
 def is_file(path: Path) -> bool:
     return stat.S_ISREG(_mode(path))
+
+
+def entries(folder: Path, suffix: str = "") -> list[Path]:
+    """A folder that does not exist is empty."""
+    return sorted(path for path in folder.iterdir() if path.name.endswith(suffix)) if exists(folder) else []
 
 
 def _mode(path: Path) -> int:

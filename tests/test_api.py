@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 import logging
 import os
 import subprocess
@@ -96,3 +97,8 @@ def test_importing_the_package_turns_telemetry_off():
         "false",
         "true",
     ]
+
+
+@pytest.mark.parametrize("function", [calibrant.quantize, calibrant.check])
+def test_a_signature_can_be_read_as_prefect_s_task_does(function):
+    assert "model" in inspect.signature(function).parameters

@@ -1,6 +1,7 @@
 import numpy as np
 from support.unprivileged import without_root
 
+from calibrant.modelio.placing import RECEIPT, Receipt, foreign_file
 from calibrant.paths import exists, is_file
 
 READ = """
@@ -10,6 +11,12 @@ from calibrant.data.formats.discovery import open_files, unreadable_reported
 
 with unreadable_reported():
     list(open_files(sys.argv[1], ReadOptions()))
+"""
+FOREIGN = """
+import sys, pathlib
+from calibrant.modelio.placing import foreign_file
+
+print(foreign_file(pathlib.Path(sys.argv[1])))
 """
 
 
@@ -35,3 +42,12 @@ def test_a_model_in_a_closed_folder_is_not_called_absent(tmp_path):
     done = without_root("import calibrant.__main__", "inspect", folder / "model.onnx")
     folder.chmod(0o700)
     assert (done.returncode, "Permission denied" in done.stderr) == (2, True)
+
+
+def test_an_earlier_result_is_not_replaced_while_it_holds_a_closed_folder(tmp_path):
+    (tmp_path / RECEIPT).write_text(Receipt(sha256={}).model_dump_json())
+    assert foreign_file(tmp_path) is None
+    (tmp_path / "mine").mkdir(0)
+    done = without_root(FOREIGN, tmp_path)
+    (tmp_path / "mine").chmod(0o700)
+    assert done.stdout == "mine\n"

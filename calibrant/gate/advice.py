@@ -67,7 +67,7 @@ def advise(
     if "speed" in failed:
         yield (
             "Set gate.timing.batch_size and gate.timing.threads to what you serve, and run on a quiet machine. "
-            "If only size matters, use --precision weights, whose speed is not gated."
+            "If only size matters, --set gate.min_speedup=0 accepts any speed."
         )
 
 

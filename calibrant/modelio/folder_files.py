@@ -1,5 +1,6 @@
 """Which files of a folder make its model, in the layouts of Optimum, sentence-transformers and transformers.js."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -82,6 +83,8 @@ class FolderFiles:
 
 def list_folder(folder: Path) -> list[str]:
     """As deep as any layout goes."""
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise InputError(f"You have no permission to read {folder}.")
     paths = (path for pattern in ("*", "*/*", "*/onnx/*") for path in folder.glob(pattern))
     return [path.relative_to(folder).as_posix() for path in paths if not path.is_dir()]
 

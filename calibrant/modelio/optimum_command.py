@@ -28,7 +28,12 @@ def export_advice(model: str | Path) -> str:
     out = f"{Path(model).name}-onnx"
     task = ["--task", _task(model)] if isinstance(model, Path) else []
     command = shlex.join(["optimum-cli", "export", "onnx", "--model", str(model), *task, out])
-    return f"Export it with `{command}` (from `pip install 'optimum-onnx[onnxruntime]'`), and then name {out}."
+    # Optimum's requirements conflict with ours, and most of its exports fail on Python 3.14.
+    return (
+        f"Export it with `{command}`, and then name {out}. That command comes from "
+        "`pip install 'optimum-onnx[onnxruntime]'`, in an environment of its own with Python 3.13. "
+        'For sentence-transformers, save `SentenceTransformer(NAME, backend="onnx")` with `save_pretrained` instead.'
+    )
 
 
 def _task(folder: Path) -> str:

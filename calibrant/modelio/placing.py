@@ -76,5 +76,10 @@ def move_folder(staged: Path, out: Path) -> None:
 
 
 def _files(folder: Path) -> dict[str, Path]:
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    """A subfolder that cannot be looked into counts as a file: it may hold anything."""
+    paths = (
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_symlink() or not (path.is_dir() and os.access(path, os.R_OK | os.X_OK))
+    )
     return {path.relative_to(folder).as_posix(): path for path in paths if path != folder / RECEIPT}

@@ -98,14 +98,19 @@ def measure_costs(
     plans = [floats if in_openvino else floats | {layer.name: FLOAT for layer in kernels}, static]
     plans += [top_precisions(planned, fitted, BLOCKS8)] * bool(fitted.blocks)
     profile = profile_in_openvino if in_openvino else profile_layers
-    profiles = [
-        profile(store, quantized_graph(store, graph, planned, fitted, precisions, target), workloads, threads)
-        for precisions in plans
-    ]
+
+    def profiled(threads: int) -> list[list[Times]]:
+        models = (quantized_graph(store, graph, planned, fitted, precisions, target) for precisions in plans)
+        return [profile(store, model, workloads, threads) for model in models]
+
+    # On a busy machine one profile may get more cores than the next. With one thread each, they stay comparable.
+    profiles = [] if machine_is_busy() else profiled(threads)
+    if busy := not profiles or machine_is_busy():
+        profiles = profiled(1)
     region = integer_region(planned, static, fitted.encodings, chains=target.integer_chains)
     table = _Table(planned, fitted, seen, kernels, region, variable_sizes(store, planned, seen))
     first, *token = (table.costs(*times) for times in zip(*profiles, strict=True))
-    return first.model_copy(update={"token": next(iter(token), None), "busy": machine_is_busy()}).put(store)
+    return first.model_copy(update={"token": next(iter(token), None), "busy": busy}).put(store)
 
 
 @dataclass(frozen=True)

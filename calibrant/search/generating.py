@@ -4,9 +4,14 @@ Its errors build up over a text, and block-wise weights keep them far below the 
 So the fastest plan that passes is a bad bargain here.
 """
 
+import math
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+
 from calibrant.quant.spec.precision import BLOCKS8, WEIGHTS, Precisions
 from calibrant.search.frontier import Point, Predictor
-from calibrant.search.strategy import FOR_THE_GATE, Selection, first_accepted
+from calibrant.search.strategy import FOR_THE_GATE, NO_FASTER, NO_FASTER_NOTE, Selection, first_accepted
 from calibrant.search.trials import Trials
 
 WORTH_ITS_TIME = "errors build up as the model generates, and this one is not worth the time that it would save"
@@ -14,6 +19,12 @@ WORTH_ITS_TIME = "errors build up as the model generates, and this one is not wo
 DOUBLINGS = range(-8, 16)
 # A trial with this many times the predicted error has the plan at as many times the price tried too.
 SURPRISE = 2
+# A plan that loses a race is followed by one that is predicted to win by this much.
+RACES, HEADROOM = 3, 1.04
+SLOW_BLOCKS = (
+    "Block-wise layers read a prompt more slowly than FP32 on this CPU, so fewer are used. "
+    "If generating matters more, --set gate.min_speedup=0 gives less error and faster tokens."
+)
 
 
 def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: float, *, open_ended: bool) -> Selection:
@@ -30,9 +41,13 @@ def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: f
         for unit, points in zip(units, everything, strict=True)
     ]
 
-    def plan_at(multiple: float, options: list[list[Point]]) -> Point:
-        seconds = multiple * price * start.time / max_kl
-        best = (min(unit, key=lambda each: each.time + seconds * each.noise).precisions for unit in options)
+    def plan_at(doubling: int, options: list[list[Point]], longest_prompt: float = math.inf) -> Point:
+        seconds = 2.0**doubling * price * start.time / max_kl
+
+        def cost(point: Point) -> float:
+            return point.time + seconds * point.noise
+
+        best = [each.precisions for each in _cheapest(options, cost, start, longest_prompt)]
         return predictor.point(top | {name: each[name] for each in best for name in top if each[name] != top[name]})
 
     def measured_cost(point: Point) -> float:
@@ -41,33 +56,70 @@ def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: f
     def is_surprise(point: Point) -> bool:
         return trials.budget_share(point.precisions) > SURPRISE * point.noise / max_kl
 
-    points = [plan_at(2.0**each, small) for each in DOUBLINGS]
+    points = [plan_at(each, small) for each in DOUBLINGS]
     wished = DOUBLINGS.index(0)
     while wished + 1 < len(points) and is_surprise(points[wished]):
         later = next((at for at in range(wished, len(points)) if points[at].noise < points[wished].noise / SURPRISE), 0)
         if not later or measured_cost(points[later]) >= measured_cost(points[wished]):
             break
         wished = later
-    # Both speeds are gated, and on some CPUs block-wise kernels read a prompt more slowly than FP32.
     floats = predictor.point({name: WEIGHTS if each.is_integer else each for name, each in top.items()})
-    quick = next((at for at in range(wished, -1, -1) if points[at].prompt_time <= floats.prompt_time), wished)
-    safer = (plan_at(2.0**each, everything) for each in DOUBLINGS)
-    order = [
-        *points[quick:],
-        *(each for each in safer if each.noise < points[-1].noise),
-        floats,
-        *predictor.leaving_int8(floats),
-    ]
+    longest = _longest_prompt(partial(plan_at, DOUBLINGS[wished], small), floats, trials)
+    order = [plan_at(each, small, longest) for each in DOUBLINGS[wished:]] if longest else [floats]
+    safer = (plan_at(each, everything, longest) for each in DOUBLINGS if longest)
+    order += [*(each for each in safer if each.noise < order[-1].noise), floats, *predictor.leaving_int8(floats)]
     order = list({tuple(point.precisions.values()): point for point in order}.values())
-    precisions = order[first_accepted(order, trials)].precisions
+    precisions, bargain = order[first_accepted(order, trials)].precisions, WORTH_ITS_TIME if longest else NO_FASTER
     return Selection(
         precisions,
         {
-            name: WORTH_ITS_TIME if precision == points[quick].precisions[name] else FOR_THE_GATE
+            name: bargain if precision == order[0].precisions[name] else FOR_THE_GATE
             for name, precision in precisions.items()
             if precision != top[name]
         },
+        NO_FASTER_NOTE if not longest else SLOW_BLOCKS if longest < points[wished].prompt_time else "",
     )
+
+
+def _cheapest(
+    options: list[list[Point]], cost: Callable[[Point], float], start: Point, longest_prompt: float
+) -> list[Point]:
+    """One of each unit's options, which differ from `start` in that unit alone.
+
+    While the prompt takes too long, the change that costs least for the time that it saves is made.
+    """
+    chosen = [min(unit, key=cost) for unit in options]
+    while start.prompt_time + sum(each.prompt_time - start.prompt_time for each in chosen) > longest_prompt:
+        changes = [
+            ((cost(other) - cost(now)) / (now.prompt_time - other.prompt_time), at, other)
+            for at, now in enumerate(chosen)
+            for other in options[at]
+            if other.prompt_time < now.prompt_time
+        ]
+        if not changes:
+            break
+        _, at, other = min(changes, key=itemgetter(0))
+        chosen[at] = other
+    return chosen
+
+
+def _longest_prompt(plan_within: Callable[[float], Point], floats: Point, trials: Trials) -> float:
+    """The predicted time within which a plan must read a prompt to pass the gate, or 0 if no integer plan does.
+
+    Without VNNI, block-wise kernels read a prompt more slowly than FP32. Only a race tells by how much, as the gate's
+    FP32 model has none of our fusions.
+    """
+    longest, wanted = math.inf, trials.min_speedup * HEADROOM
+    for _ in range(RACES):
+        plan = plan_within(longest)
+        if plan.prompt_time * wanted <= floats.prompt_time:
+            break
+        if (speedup := trials.prompt_speedup(plan.precisions)) >= trials.min_speedup:
+            break
+        if plan.prompt_time > longest:
+            return 0
+        longest = plan.prompt_time * speedup / wanted
+    return longest
 
 
 def _needs_no_ranges(unit: list[Precisions]) -> bool:

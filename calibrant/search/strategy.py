@@ -9,6 +9,8 @@ from calibrant.search.frontier import Point, Predictor, undominated
 from calibrant.search.trials import Trials
 
 NO_FASTER = "integer compute does not make the model faster here"
+IN_FLOAT = "Integer compute {}: weights are INT8, and the model computes in float."
+NO_FASTER_NOTE = IN_FLOAT.format("is no faster on this machine")
 FOR_THE_GATE = "the outputs are sensitive to it, and the gate demands a higher precision"
 CHEAP: dict[Precision, str] = {
     DYNAMIC: "a scale for each token adds less error, at little cost in time",
@@ -61,6 +63,8 @@ def fastest_plan(
     if chosen < in_float and race and not trusted and not trials.outruns(fast.precisions, slow.precisions):
         quickest = wished = in_float
         chosen = in_float + first_accepted(points[in_float:], trials)
+    if chosen > in_float and trials.suffices(slow.precisions):
+        chosen = in_float
     precisions = points[chosen].precisions
     if race and any(precisions[name] == STATIC for name in predictor.convs):
         # A float Conv among integer ones makes the runtime change layouts, at a cost that the table does not show.
@@ -80,8 +84,7 @@ def fastest_plan(
 
     note = ""
     if STATIC in top.values() and not any(each.is_integer for each in precisions.values()):
-        cause = "is no faster on this machine" if wished == in_float else "is not accurate enough to be faster"
-        note = f"Integer compute {cause}: weights are INT8, and the model computes in float."
+        note = NO_FASTER_NOTE if wished == in_float else IN_FLOAT.format("is not accurate enough to be faster")
     return Selection(
         precisions,
         {name: reason(name, precision) for name, precision in precisions.items() if precision != top[name]},

@@ -7,7 +7,7 @@ from functools import partial
 from calibrant.config.gate import GateOptions
 from calibrant.data.dataset import Dataset
 from calibrant.evaluate.accumulator import RATIO_LIMIT, decibels
-from calibrant.evaluate.fidelity import measure_fidelity
+from calibrant.evaluate.fidelity import fidelity_of, measure_fidelity
 from calibrant.evaluate.reference import Reference
 from calibrant.graph.parts import open_in_runtime
 from calibrant.progress import announce
@@ -42,18 +42,28 @@ class Trials:
         self._store, self._emit, self._reference, self._target, self.margin = store, emit, reference, target, margin
         self._stored = Reference.get(store, reference)
         self._glance = max(FEWEST_ROWS, round(GLANCE_BUDGET / (row_multiplies + 1)))
-        self._gate = gate
+        self._gate, self._least_agreement = gate, gate.min_detection_agreement
         if metric := self._stored.metric:
             allowed = metric.scorer.max_kl(gate.max_metric_loss)
             self._gate = gate.model_copy(update={"max_kl": min(gate.max_kl, allowed)})
         if any(layout.head for layout in self._stored.layouts):
             self._gate = self._gate.model_copy(update={"min_detection_agreement": self._aim_for_detections()})
         self._made: dict[tuple[Precision, ...], Trial] = {}
+        self._sufficient: set[tuple[Precision, ...]] = set()
         self.lost_while_busy = False
 
     @property
     def max_kl(self) -> float:
         return self._gate.max_kl
+
+    @property
+    def min_speedup(self) -> float:
+        return self._gate.min_speedup
+
+    def suffices(self, precisions: Precisions) -> bool:
+        """Whether it keeps the margin to the gate's own limits. The higher aim for detections is not worth size."""
+        self.budget_share(precisions)
+        return tuple(precisions.values()) in self._sufficient
 
     def accepts(self, precisions: Precisions) -> bool:
         return self.budget_share(precisions) <= self.margin
@@ -67,6 +77,9 @@ class Trials:
                 fidelity = measure_fidelity(self._store, self._reference, run, self._gate, limit=limit)
                 if not self.margin / CLEAR < fidelity.budget_share < self.margin * CLEAR:
                     break
+            limits = self._gate.model_copy(update={"min_detection_agreement": self._least_agreement})
+            if fidelity_of(fidelity.deviations, limits).budget_share <= self.margin:
+                self._sufficient.add(key)
             self._made[key] = Trial(
                 layers=Counter(precisions.values()),
                 predicted_speedup=None,
@@ -86,6 +99,15 @@ class Trials:
                 self.lost_while_busy |= speed.busy
                 return False
         return True
+
+    def prompt_speedup(self, precisions: Precisions) -> float:
+        """Over the source model, as the gate will time it."""
+        source = partial(open_in_runtime, self._store, self._store.path(self._stored.source), self._target.runtime)
+        race = Race(partial(source, spin=True), partial(self._open, precisions, spin=True), self._gate.timing.threads)
+        prompt, *_ = Dataset(self._store, self._stored.rows).workloads(race.base, self._gate.timing.batch_size)
+        speed = race.measure(prompt.runs, RACE_SECONDS, hasty=True)
+        self.lost_while_busy |= speed.busy
+        return speed.speedup
 
     def record(self, chosen: Precisions, speedup_of: Callable[[Precisions], float | None]) -> tuple[Trial, ...]:
         plans = (dict(zip(chosen, key, strict=True)) for key in self._made)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from calibrant.paths import entries
 from calibrant.records import Ref
 from calibrant.store.locks import held_file, is_held, locked
 from calibrant.store.objects import Store
@@ -44,7 +45,7 @@ class ClaimingStore(Store):
     def busy_since(self) -> float:
         """When the oldest run now going began, or now."""
         starts = [self.now()]
-        for path in self.leases.glob("*.lease"):
+        for path in entries(self.leases, ".lease"):
             with suppress(FileNotFoundError):
                 if is_held(path):
                     starts.append(path.stat().st_mtime)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from calibrant.config.operations import RetentionOptions
 from calibrant.errors import CalibrantError
-from calibrant.paths import is_file
+from calibrant.paths import entries, is_file
 from calibrant.records import Ref
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.locks import is_held, locked
@@ -106,7 +106,7 @@ def collect_garbage(
 def _runs(store: Store) -> dict[Path, RunRecord]:
     """Oldest first."""
     runs = {}
-    for path in runs_folder(store).glob("*.json"):
+    for path in entries(runs_folder(store), ".json"):
         run = read_run(path)
         if run is None:
             raise CalibrantError(f"{path} is damaged, so what its run needs is unknown. Delete it and run gc again.")

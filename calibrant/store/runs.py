@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Self
 
+from calibrant.paths import entries
 from calibrant.records import Ref
 from calibrant.results import Status, StepUse
 from calibrant.store.documents import Document
@@ -77,7 +78,7 @@ def save_run(store: Store, record: RunRecord) -> None:
 
 def all_runs(store: Store) -> list[RunRecord]:
     """Oldest first."""
-    records = (RunRecord.model_validate_json(path.read_bytes()) for path in runs_folder(store).glob("*.json"))
+    records = (RunRecord.model_validate_json(path.read_bytes()) for path in entries(runs_folder(store), ".json"))
     return sorted((_placed_in(store, record) for record in records), key=lambda record: record.created)
 
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from calibrant import progress
 from calibrant.errors import InputError
-from calibrant.paths import exists
+from calibrant.paths import entries, exists
 from calibrant.records import Ref
 from calibrant.store.claims import ClaimingStore, ReadOnlyStore
 from calibrant.store.objects import MARKER, REF_PATTERN, Store, file_digest, is_read_only
@@ -55,7 +55,7 @@ def verify_store(store: ClaimingStore) -> Findings:
         refs = stored_refs(store)
         matches = progress.track(pool.map(_matches_name, map(store.path, refs)), "verify", len(refs))
         sound = {ref for matched, ref in zip(matches, refs, strict=True) if matched}
-        runs = {path: read_run(path) for path in sorted(runs_folder(store).glob("*.json"))}
+        runs = {path: read_run(path) for path in entries(runs_folder(store), ".json")}
         named = {member for ref in sound for member in store.members(ref)}
         named |= {step.artifact for step in all_steps(store)}
         named |= {step.artifact for run in runs.values() if run for step in run.steps}

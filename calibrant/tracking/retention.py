@@ -6,6 +6,7 @@ from pathlib import Path
 
 from calibrant.config.operations import RetentionOptions
 from calibrant.errors import redact
+from calibrant.paths import entries
 from calibrant.store.claims import ClaimingStore
 from calibrant.store.gc import Sweep, collect_garbage
 from calibrant.store.verify import existing_store
@@ -27,7 +28,7 @@ def sweep_home(home: Path, options: RetentionOptions, *, dry_run: bool = False, 
             tracker.call(close_stale_runs)
         in_this_registry = set(tracker.call(registered_runs))
         # A registry that this command was not pointed at cannot be asked, so its models are taken to be in use.
-        elsewhere = {path.name for path in registrations_folder(home).glob("*") if path.read_text() != registry}
+        elsewhere = {path.name for path in entries(registrations_folder(home)) if path.read_text() != registry}
         return elsewhere | in_this_registry
 
     def logged_copies(kept_runs: Collection[str]) -> list[Path]:

@@ -19,6 +19,7 @@ from calibrant.quant.spec.choice import Choice
 from calibrant.search.costs import Costs, measure_costs
 from calibrant.search.sensitivity import measure_sensitivity
 from calibrant.search.step import choose_precisions
+from calibrant.search.trials import Trials
 from calibrant.store.graphs import get_graph
 from calibrant.store.objects import Store
 
@@ -47,7 +48,7 @@ class Search:
         by_layer = {name: dict.fromkeys(self.dense, seconds) for name, seconds in times.items()}
         return Costs(timed=True, **by_layer, conversions={}, dynamic={}, rest=0.01, token=token)
 
-    def choose(self, prompt, token, max_kl, **options):
+    def choose(self, prompt, token, max_kl, min_speedup=1, **options):
         """Each time is of a layer in float, in integers and in blocks. Gives the choice and the precisions in it."""
         ref = choose_precisions(
             self.store,
@@ -57,7 +58,7 @@ class Search:
             costs=self.table(*prompt, self.table(*token)).put(self.store),
             target=self.engine.target,
             precision="auto",
-            gate=GateOptions(max_kl=max_kl),
+            gate=GateOptions(max_kl=max_kl, min_speedup=min_speedup),
             options=SearchOptions(**options),
         )
         choice = Choice.get(self.store, ref)
@@ -81,8 +82,42 @@ def test_much_time_is_worth_it_but_never_static_ranges(search):
     assert search.choose((300, 50, 200), (5, 1, 1), 1)[1] == {"dynamic"}
 
 
-def test_a_prompt_is_not_read_more_slowly_than_in_float(search):
-    assert search.choose((1.9, 1.5, 2), (5, 1, 1), 0.1)[1] >= {"dynamic"}
+SLOW_BLOCKS = {"prompt": (10, 5, 16), "token": (9, 4, 1), "max_kl": 0.1}
+
+
+def race_by_table(monkeypatch, search, source, **seconds):
+    """Stands in for the clock: what a layer takes for a prompt in the source model, and at each precision."""
+
+    def speedup(_, precisions):
+        return source * len(search.dense) / sum(seconds[precisions[name]] for name in search.dense)
+
+    monkeypatch.setattr(Trials, "prompt_speedup", speedup)
+    return lambda choice: speedup(None, choice.precisions)
+
+
+@pytest.mark.parametrize("dynamic", [5, 12], ids=["as profiled", "slower than profiled"])
+def test_where_blocks_are_slow_just_enough_layers_leave_them_for_the_prompt_to_keep_pace(search, monkeypatch, dynamic):
+    speedup = race_by_table(monkeypatch, search, 15, dynamic=dynamic, blocks8=16)
+    choice, precisions = search.choose(**SLOW_BLOCKS)
+    assert precisions == {"dynamic", "blocks8"} and speedup(choice) >= 1
+    assert "gate.min_speedup=0" in choice.notes[-1]
+
+
+def test_slow_blocks_stay_if_fusions_make_up_for_them_or_speed_is_not_gated(search, monkeypatch):
+    race_by_table(monkeypatch, search, 17, blocks8=16)
+    assert search.choose(**SLOW_BLOCKS)[1] == {"blocks8"}
+    race_by_table(monkeypatch, search, 12, blocks8=16)
+    assert search.choose(**SLOW_BLOCKS, min_speedup=0)[1] == {"blocks8"}
+
+
+def test_where_no_integer_kernel_keeps_pace_the_model_computes_in_float(search, monkeypatch):
+    race_by_table(monkeypatch, search, 10, dynamic=14, blocks8=16)
+    choice, precisions = search.choose((10, 14, 16), (9, 4, 1), 0.1)
+    assert precisions == {"weights"} and "no faster" in choice.notes[-1]
+
+
+def test_a_real_race_settles_on_a_plan(search):
+    assert search.choose(**SLOW_BLOCKS, min_speedup=1000)[1] == {"weights"}
 
 
 def test_a_prompt_and_a_token_each_cost_only_the_branch_that_they_take(search):

@@ -5,6 +5,7 @@ import pytest
 from support.unprivileged import without_root
 
 from calibrant.store.objects import Store
+from calibrant.store.runs import runs_folder
 from calibrant.store.served import prefect_folder
 from calibrant.tracking.location import mlflow_folder
 
@@ -35,3 +36,12 @@ def test_a_closed_home_is_said_to_be_private(store):
     done = without_root("import calibrant.__main__", "inspect", "--home", store.home)
     store.root.chmod(0o700)
     assert (done.returncode, "is private to another user" in done.stderr) == (2, True)
+
+
+def test_gc_removes_nothing_while_the_runs_cannot_be_listed(store):
+    kept = store.path(store.put_bytes(b"rows", ".bin"))
+    (runs := runs_folder(store)).mkdir(exist_ok=True)
+    runs.chmod(0)
+    done = without_root("import calibrant.__main__", "gc", "--keep-runs", "5", "--home", store.home)
+    runs.chmod(0o700)
+    assert done.returncode and "Permission denied" in done.stderr and kept.exists()

@@ -11,6 +11,7 @@ from calibrant.data.input_names import TOKEN_IDS
 from calibrant.errors import InputError
 from calibrant.modelio.hub import SCHEME, HubFile
 from calibrant.modelio.locate import sibling
+from calibrant.paths import is_file
 
 MAX_SETTINGS_BYTES = 1 << 26
 
@@ -70,7 +71,7 @@ class Companions:
             return sibling(self._model, name) if self._model else None
         address = _address(name, named)
         path = HubFile.parse(address).download() if address.startswith(SCHEME) else Path(address)
-        if path is None or not path.is_file():
+        if path is None or not is_file(path):
             raise InputError(f"{address} does not exist. Name a {name}, or the folder that holds it.")
         return path
 
