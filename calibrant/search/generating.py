@@ -7,7 +7,7 @@ So the fastest plan that passes is a bad bargain here.
 import math
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
+from itertools import compress
 
 from calibrant.quant.spec.precision import BLOCKS8, WEIGHTS, Precisions
 from calibrant.search.frontier import Point, Predictor
@@ -19,8 +19,8 @@ WORTH_ITS_TIME = "errors build up as the model generates, and this one is not wo
 DOUBLINGS = range(-8, 16)
 # A trial with this many times the predicted error has the plan at as many times the price tried too.
 SURPRISE = 2
-# A plan that loses a race is followed by one that is predicted to win by this much.
-RACES, HEADROOM = 3, 1.04
+# After a race, the next plan is one that is predicted to win by this much.
+RACES, HEADROOM = 4, 1.04
 SLOW_BLOCKS = (
     "Block-wise layers read a prompt more slowly than FP32 on this CPU, so fewer are used. "
     "If generating matters more, --set gate.min_speedup=0 gives less error and faster tokens."
@@ -43,11 +43,7 @@ def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: f
 
     def plan_at(doubling: int, options: list[list[Point]], longest_prompt: float = math.inf) -> Point:
         seconds = 2.0**doubling * price * start.time / max_kl
-
-        def cost(point: Point) -> float:
-            return point.time + seconds * point.noise
-
-        best = [each.precisions for each in _cheapest(options, cost, start, longest_prompt)]
+        best = [each.precisions for each in _cheapest(options, start, seconds, longest_prompt)]
         return predictor.point(top | {name: each[name] for each in best for name in top if each[name] != top[name]})
 
     def measured_cost(point: Point) -> float:
@@ -81,45 +77,54 @@ def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: f
     )
 
 
-def _cheapest(
-    options: list[list[Point]], cost: Callable[[Point], float], start: Point, longest_prompt: float
-) -> list[Point]:
-    """One of each unit's options, which differ from `start` in that unit alone.
+def _cheapest(options: list[list[Point]], start: Point, seconds: float, longest_prompt: float) -> list[Point]:
+    """One of each unit's options, which differ from `start` in that unit alone. Noise costs that many `seconds`.
 
-    While the prompt takes too long, the change that costs least for the time that it saves is made.
+    If no choice reads a prompt within the limit, it is the one that comes nearest.
     """
-    chosen = [min(unit, key=cost) for unit in options]
-    while start.prompt_time + sum(each.prompt_time - start.prompt_time for each in chosen) > longest_prompt:
-        changes = [
-            ((cost(other) - cost(now)) / (now.prompt_time - other.prompt_time), at, other)
-            for at, now in enumerate(chosen)
-            for other in options[at]
-            if other.prompt_time < now.prompt_time
-        ]
-        if not changes:
-            break
-        _, at, other = min(changes, key=itemgetter(0))
-        chosen[at] = other
-    return chosen
+
+    def cost(point: Point) -> float:
+        return (point.time - start.time + seconds * (point.noise - start.noise)) / start.time
+
+    def delay(point: Point) -> float:
+        return (point.prompt_time - start.prompt_time) / start.prompt_time
+
+    chosen, allowed = [min(unit, key=cost) for unit in options], longest_prompt / start.prompt_time - 1
+    if sum(map(delay, chosen)) <= allowed:
+        return chosen
+    from scipy import optimize, sparse  # Slow to import, and most runs never get here.
+
+    points = [point for unit in options for point in unit]
+    units = sparse.block_diag([sparse.coo_array([[1] * len(unit)]) for unit in options])
+    one_each = optimize.LinearConstraint(units, 1, 1)
+    in_time = optimize.LinearConstraint([list(map(delay, points))], ub=allowed)
+    costs = [cost(point) - cost(best) for unit, best in zip(options, chosen, strict=True) for point in unit]
+    found = optimize.milp(costs, integrality=1, constraints=[one_each, in_time], options={"mip_rel_gap": 0.02})
+    return list(compress(points, found.x.round())) if found.success else [min(unit, key=delay) for unit in options]
 
 
 def _longest_prompt(plan_within: Callable[[float], Point], floats: Point, trials: Trials) -> float:
     """The predicted time within which a plan must read a prompt to pass the gate, or 0 if no integer plan does.
 
-    Without VNNI, block-wise kernels read a prompt more slowly than FP32. Only a race tells by how much, as the gate's
-    FP32 model has none of our fusions.
+    Without VNNI, block-wise kernels read a prompt more slowly than FP32. Only races tell by how much: the gate's FP32
+    model has none of our fusions, and a profile overstates small operators.
     """
-    longest, wanted = math.inf, trials.min_speedup * HEADROOM
-    for _ in range(RACES):
+    plan, wanted = plan_within(math.inf), trials.min_speedup * HEADROOM
+    if plan.prompt_time * wanted <= floats.prompt_time:
+        return math.inf
+    won, lost, longest, raced = 0.0, math.inf, math.inf, []
+    while plan not in raced and len(raced) < RACES:
+        raced.append(plan)
+        speedup = trials.prompt_speedup(plan.precisions)
+        if speedup < trials.min_speedup:
+            lost = min(lost, plan.prompt_time)
+        elif longest == math.inf or speedup <= wanted * HEADROOM:
+            return longest
+        else:
+            won = max(won, longest)
+        longest = min(plan.prompt_time * speedup / wanted, lost / HEADROOM)
         plan = plan_within(longest)
-        if plan.prompt_time * wanted <= floats.prompt_time:
-            break
-        if (speedup := trials.prompt_speedup(plan.precisions)) >= trials.min_speedup:
-            break
-        if plan.prompt_time > longest:
-            return 0
-        longest = plan.prompt_time * speedup / wanted
-    return longest
+    return won or (0 if plan in raced else longest)
 
 
 def _needs_no_ranges(unit: list[Precisions]) -> bool:

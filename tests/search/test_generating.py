@@ -99,7 +99,7 @@ def race_by_table(monkeypatch, search, source, **seconds):
 def test_where_blocks_are_slow_just_enough_layers_leave_them_for_the_prompt_to_keep_pace(search, monkeypatch, dynamic):
     speedup = race_by_table(monkeypatch, search, 15, dynamic=dynamic, blocks8=16)
     choice, precisions = search.choose(**SLOW_BLOCKS)
-    assert precisions == {"dynamic", "blocks8"} and speedup(choice) >= 1
+    assert precisions == {"dynamic", "blocks8"} and 1 <= speedup(choice) < 1.2
     assert "gate.min_speedup=0" in choice.notes[-1]
 
 
