@@ -36,15 +36,7 @@ def main() -> None:
     options = parser.parse_args()
     bench, may_saturate = Bench(options), "X86" in cpu_features() and "vnni" not in cpu_features()
     if options.cases:
-        bench.note_setting(
-            "run",
-            "--cap",
-            options.cap,
-            "--timing-seconds",
-            f"{options.timing_seconds:g}",
-            "--quantizers",
-            *options.quantizers,
-        )
+        bench.note_setting("run", "--cap", options.cap, "--timing-seconds", f"{options.timing_seconds:g}")
     for case in options.cases:
         for name in options.quantizers:
             if applies(bench, case, name) and bench.wants(case, name):

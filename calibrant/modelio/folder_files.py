@@ -50,7 +50,9 @@ class FolderFiles:
         paths = [path for path in paths if path.parts[0] not in results and path.name != RECEIPT]
         graphs = [path for path in paths if path.suffix == ".onnx"]
         if not graphs:
-            raise InputError(f"{address} has no ONNX file. {export_advice(exported_from)}")
+            is_exportable = PurePosixPath("config.json") in paths or isinstance(exported_from, str)
+            advice = export_advice(exported_from) if is_exportable else "Name the model's file, or its folder."
+            raise InputError(f"{address} has no ONNX file. {advice}")
         places = {path.parent for path in graphs}
         place = next((each for each in map(PurePosixPath, ("", "onnx")) if each in places), None)
         if place is None and len(places) > 1:

@@ -71,8 +71,9 @@ class HubFile:
     def snapshot(self) -> tuple[Path, list[str]]:
         """The cache's folder for the revision's commit, and the files that the hub has below this path."""
         from huggingface_hub import get_cached_repo_tree, snapshot_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
-        with self._asking():
+        with self._asking(), disable_progress_bars():
             # This keeps the list of files too, for use offline.
             folder = Path(snapshot_download(self.repo, revision=self.revision, allow_patterns="config.json"))
             paths = [PurePosixPath(file.path) for file in get_cached_repo_tree(self.repo, revision=folder.name)]

@@ -71,3 +71,9 @@ def test_a_folder_without_onnx_gets_the_command_that_exports_it(tmp_path, config
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=f"`optimum-cli export onnx --model '{folder}' --task {task} 'my model-onnx'`"):
         FolderFiles.at(folder)
+
+
+def test_a_folder_that_holds_no_model_gets_no_command_to_export_it(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(InputError, match=r"no ONNX file\. Name the model's file"):
+        FolderFiles.at(tmp_path)
