@@ -112,7 +112,8 @@ def _longest_prompt(plan_within: Callable[[float], Point], floats: Point, trials
     plan, wanted = plan_within(math.inf), trials.min_speedup * HEADROOM
     if plan.prompt_time * wanted <= floats.prompt_time:
         return math.inf
-    won, lost, longest, raced = 0.0, math.inf, math.inf, []
+    won, lost, longest = 0.0, math.inf, math.inf
+    raced: list[Point] = []
     while plan not in raced and len(raced) < RACES:
         raced.append(plan)
         speedup = trials.prompt_speedup(plan.precisions)
