@@ -8,8 +8,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 from itertools import compress
+from operator import attrgetter
 
-from calibrant.quant.spec.precision import BLOCKS8, WEIGHTS, Precisions
+from calibrant.quant.spec.precision import BLOCKS8, WEIGHTS, Precision, Precisions
 from calibrant.search.frontier import Point, Predictor
 from calibrant.search.strategy import FOR_THE_GATE, NO_FASTER, NO_FASTER_NOTE, Selection, first_accepted
 from calibrant.search.trials import Trials
@@ -21,8 +22,10 @@ DOUBLINGS = range(-8, 16)
 SURPRISE = 2
 # After a race, the next plan is one that is predicted to win by this much.
 RACES, HEADROOM = 4, 1.04
+# A plan stays within a limit that is its own time, however that is summed.
+ROUNDING = 1.001
 SLOW_BLOCKS = (
-    "Block-wise layers read a prompt more slowly than FP32 on this CPU, so fewer are used. "
+    "Block-wise layers read a prompt too slowly for the gate on this CPU, so fewer are used. "
     "If generating matters more, --set gate.min_speedup=0 gives less error and faster tokens."
 )
 
@@ -66,6 +69,8 @@ def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: f
     order += [*(each for each in safer if each.noise < order[-1].noise), floats, *predictor.leaving_int8(floats)]
     order = list({tuple(point.precisions.values()): point for point in order}.values())
     precisions, bargain = order[first_accepted(order, trials)].precisions, WORTH_ITS_TIME if longest else NO_FASTER
+    kept, wanted = (_count(each.precisions, attrgetter("in_blocks")) for each in (order[0], points[wished]))
+    gave_up_blocks = kept < wanted and precisions == order[0].precisions
     return Selection(
         precisions,
         {
@@ -73,7 +78,7 @@ def best_bargain(top: Precisions, predictor: Predictor, trials: Trials, price: f
             for name, precision in precisions.items()
             if precision != top[name]
         },
-        NO_FASTER_NOTE if not longest else SLOW_BLOCKS if longest < points[wished].prompt_time else "",
+        SLOW_BLOCKS * gave_up_blocks if longest else NO_FASTER_NOTE,
     )
 
 
@@ -90,7 +95,7 @@ def _cheapest(options: list[list[Point]], start: Point, seconds: float, longest_
         return (point.prompt_time - start.prompt_time) / start.prompt_time
 
     chosen, allowed = [min(unit, key=cost) for unit in options], longest_prompt / start.prompt_time - 1
-    if sum(map(delay, chosen)) <= allowed:
+    if not options or sum(map(delay, chosen)) <= allowed:
         return chosen
     from scipy import optimize, sparse  # Slow to import, and most runs never get here.
 
@@ -104,28 +109,38 @@ def _cheapest(options: list[list[Point]], start: Point, seconds: float, longest_
 
 
 def _longest_prompt(plan_within: Callable[[float], Point], floats: Point, trials: Trials) -> float:
-    """The predicted time within which a plan must read a prompt to pass the gate, or 0 if no integer plan does.
+    """The predicted time within which a plan must read a prompt to pass the gate, or 0 if float compute is better.
 
     Without VNNI, block-wise kernels read a prompt more slowly than FP32. Only races tell by how much: the gate's FP32
     model has none of our fusions, and a profile overstates small operators.
     """
     plan, wanted = plan_within(math.inf), trials.min_speedup * HEADROOM
-    if plan.prompt_time * wanted <= floats.prompt_time:
+    if not wanted or not _count(plan.precisions, attrgetter("is_integer")):
         return math.inf
-    won, lost, longest = 0.0, math.inf, math.inf
+    if plan.prompt_time * wanted <= floats.prompt_time:
+        return floats.prompt_time / wanted
+    won, lost, longest, fastest = 0.0, math.inf, math.inf, 0.0
     raced: list[Point] = []
     while plan not in raced and len(raced) < RACES:
         raced.append(plan)
-        speedup = trials.prompt_speedup(plan.precisions)
-        if speedup < trials.min_speedup:
+        speed = trials.prompt_speed(plan.precisions)
+        if speed.speedup < trials.min_speedup:
             lost = min(lost, plan.prompt_time)
-        elif longest == math.inf or speedup <= wanted * HEADROOM:
+            fastest = lost if speed.reaches(min(trials.min_speedup, 1)) else fastest
+        elif longest == math.inf:
+            return plan.prompt_time * max(speed.speedup / wanted, ROUNDING)
+        elif speed.speedup <= wanted * HEADROOM:
             return longest
         else:
             won = max(won, longest)
-        longest = min(plan.prompt_time * speedup / wanted, lost / HEADROOM)
+        longest = min(plan.prompt_time * speed.speedup / wanted, lost / HEADROOM)
         plan = plan_within(longest)
-    return won or (0 if plan in raced else longest)
+    # Where none wins, the fastest is still better than float compute if it is about as fast as FP32.
+    return won or (fastest * ROUNDING if plan in raced else longest)
+
+
+def _count(precisions: Precisions, is_counted: Callable[[Precision], bool]) -> int:
+    return sum(map(is_counted, precisions.values()))
 
 
 def _needs_no_ranges(unit: list[Precisions]) -> bool:

@@ -15,7 +15,7 @@ from calibrant.quant.spec.choice import Trial
 from calibrant.quant.spec.precision import Precision, Precisions
 from calibrant.records import Ref
 from calibrant.runtime.protocol import Session
-from calibrant.runtime.timing import Race
+from calibrant.runtime.timing import Race, Speed
 from calibrant.store.objects import Store
 from calibrant.targets.table import Target
 
@@ -58,7 +58,7 @@ class Trials:
 
     @property
     def min_speedup(self) -> float:
-        return self._gate.min_speedup
+        return self._gate.min_speedup if self._target.speed_gated else 0
 
     def suffices(self, precisions: Precisions) -> bool:
         """Whether it keeps the margin to the gate's own limits. The higher aim for detections is not worth size."""
@@ -100,14 +100,14 @@ class Trials:
                 return False
         return True
 
-    def prompt_speedup(self, precisions: Precisions) -> float:
+    def prompt_speed(self, precisions: Precisions) -> Speed:
         """Over the source model, as the gate will time it."""
         source = partial(open_in_runtime, self._store, self._store.path(self._stored.source), self._target.runtime)
         race = Race(partial(source, spin=True), partial(self._open, precisions, spin=True), self._gate.timing.threads)
         prompt, *_ = Dataset(self._store, self._stored.rows).workloads(race.base, self._gate.timing.batch_size)
         speed = race.measure(prompt.runs, RACE_SECONDS, hasty=True)
         self.lost_while_busy |= speed.busy
-        return speed.speedup
+        return speed
 
     def record(self, chosen: Precisions, speedup_of: Callable[[Precisions], float | None]) -> tuple[Trial, ...]:
         plans = (dict(zip(chosen, key, strict=True)) for key in self._made)

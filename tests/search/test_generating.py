@@ -16,6 +16,7 @@ from calibrant.graph.signature import signature_of
 from calibrant.quant.calibrate.step import collect_statistics
 from calibrant.quant.fit.step import fit_layers
 from calibrant.quant.spec.choice import Choice
+from calibrant.runtime.timing import summarize_rounds
 from calibrant.search.costs import Costs, measure_costs
 from calibrant.search.sensitivity import measure_sensitivity
 from calibrant.search.step import choose_precisions
@@ -91,7 +92,7 @@ def race_by_table(monkeypatch, search, source, **seconds):
     def speedup(_, precisions):
         return source * len(search.dense) / sum(seconds[precisions[name]] for name in search.dense)
 
-    monkeypatch.setattr(Trials, "prompt_speedup", speedup)
+    monkeypatch.setattr(Trials, "prompt_speed", lambda *plan: summarize_rounds([(speedup(*plan), 1)] * 3))
     return lambda choice: speedup(None, choice.precisions)
 
 
@@ -116,8 +117,22 @@ def test_where_no_integer_kernel_keeps_pace_the_model_computes_in_float(search, 
     assert precisions == {"weights"} and "no faster" in choice.notes[-1]
 
 
-def test_a_real_race_settles_on_a_plan(search):
-    assert search.choose(**SLOW_BLOCKS, min_speedup=1000)[1] == {"weights"}
+def test_the_fastest_plan_is_kept_if_it_is_within_the_gate_s_noise(search, monkeypatch):
+    race_by_table(monkeypatch, search, 15.8, blocks8=16)
+    choice, precisions = search.choose((10, 17, 16), (9, 4, 1), 0.1)
+    assert precisions == {"blocks8"} and not choice.notes
+
+
+def test_a_speed_up_out_of_reach_gets_the_fastest_plan(search, monkeypatch):
+    race_by_table(monkeypatch, search, 10, dynamic=5, blocks8=16)
+    assert search.choose(**SLOW_BLOCKS, min_speedup=3)[1] == {"dynamic"}
+
+
+def test_real_races_end_once_the_fastest_plan_has_lost(search, monkeypatch):
+    raced, race = [], Trials.prompt_speed
+    monkeypatch.setattr(Trials, "prompt_speed", lambda trials, plan: raced.append(plan) or race(trials, plan))
+    search.choose(**SLOW_BLOCKS, min_speedup=1000)
+    assert [{plan[name] for name in search.dense} for plan in raced] == [{"blocks8"}, {"dynamic"}]
 
 
 def test_a_prompt_and_a_token_each_cost_only_the_branch_that_they_take(search):
