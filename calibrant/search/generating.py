@@ -123,7 +123,9 @@ def _longest_prompt(plan_within: Callable[[float], Point], floats: Point, trials
     raced: list[Point] = []
     while plan not in raced and len(raced) < RACES:
         raced.append(plan)
-        speed = trials.prompt_speed(plan.precisions)
+        speed, token = trials.speeds(plan.precisions)
+        if not token.reaches(min(trials.min_speedup, 1)):
+            return won or fastest * ROUNDING
         if speed.speedup < trials.min_speedup:
             lost = min(lost, plan.prompt_time)
             fastest = lost if speed.reaches(min(trials.min_speedup, 1)) else fastest

@@ -100,14 +100,14 @@ class Trials:
                 return False
         return True
 
-    def prompt_speed(self, precisions: Precisions) -> Speed:
-        """Over the source model, as the gate will time it."""
+    def speeds(self, precisions: Precisions) -> list[Speed]:
+        """Against the source model, for each workload that the gate will time."""
         source = partial(open_in_runtime, self._store, self._store.path(self._stored.source), self._target.runtime)
         race = Race(partial(source, spin=True), partial(self._open, precisions, spin=True), self._gate.timing.threads)
-        prompt, *_ = Dataset(self._store, self._stored.rows).workloads(race.base, self._gate.timing.batch_size)
-        speed = race.measure(prompt.runs, RACE_SECONDS, hasty=True)
-        self.lost_while_busy |= speed.busy
-        return speed
+        workloads = Dataset(self._store, self._stored.rows).workloads(race.base, self._gate.timing.batch_size)
+        speeds = [race.measure(workload.runs, RACE_SECONDS, hasty=True) for workload in workloads]
+        self.lost_while_busy |= any(speed.busy for speed in speeds)
+        return speeds
 
     def record(self, chosen: Precisions, speedup_of: Callable[[Precisions], float | None]) -> tuple[Trial, ...]:
         plans = (dict(zip(chosen, key, strict=True)) for key in self._made)

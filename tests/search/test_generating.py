@@ -86,13 +86,16 @@ def test_much_time_is_worth_it_but_never_static_ranges(search):
 SLOW_BLOCKS = {"prompt": (10, 5, 16), "token": (9, 4, 1), "max_kl": 0.1}
 
 
-def race_by_table(monkeypatch, search, source, **seconds):
+def race_by_table(monkeypatch, search, source, token=2, **seconds):
     """Stands in for the clock: what a layer takes for a prompt in the source model, and at each precision."""
 
     def speedup(_, precisions):
         return source * len(search.dense) / sum(seconds[precisions[name]] for name in search.dense)
 
-    monkeypatch.setattr(Trials, "prompt_speed", lambda *plan: summarize_rounds([(speedup(*plan), 1)] * 3))
+    def speeds(*plan):
+        return [summarize_rounds([(each, 1)] * 3) for each in (speedup(*plan), token)]
+
+    monkeypatch.setattr(Trials, "speeds", speeds)
     return lambda choice: speedup(None, choice.precisions)
 
 
@@ -128,11 +131,17 @@ def test_a_speed_up_out_of_reach_gets_the_fastest_plan(search, monkeypatch):
     assert search.choose(**SLOW_BLOCKS, min_speedup=3)[1] == {"dynamic"}
 
 
-def test_real_races_end_once_the_fastest_plan_has_lost(search, monkeypatch):
-    raced, race = [], Trials.prompt_speed
-    monkeypatch.setattr(Trials, "prompt_speed", lambda trials, plan: raced.append(plan) or race(trials, plan))
+def test_a_plan_whose_tokens_are_slower_than_fp32_s_is_no_answer(search, monkeypatch):
+    race_by_table(monkeypatch, search, 10, token=0.7, dynamic=5, blocks8=16)
+    assert search.choose(**SLOW_BLOCKS)[1] == {"weights"}
+
+
+def test_real_races_end_by_the_time_that_the_fastest_plan_has_lost(search, monkeypatch):
+    raced, race = [], Trials.speeds
+    monkeypatch.setattr(Trials, "speeds", lambda trials, plan: raced.append(plan) or race(trials, plan))
     search.choose(**SLOW_BLOCKS, min_speedup=1000)
-    assert [{plan[name] for name in search.dense} for plan in raced] == [{"blocks8"}, {"dynamic"}]
+    precisions = [{plan[name] for name in search.dense} for plan in raced]
+    assert precisions in ([{"blocks8"}], [{"blocks8"}, {"dynamic"}])
 
 
 def test_a_prompt_and_a_token_each_cost_only_the_branch_that_they_take(search):
