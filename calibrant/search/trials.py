@@ -1,7 +1,7 @@
 """Emits plans and measures them on the choosing rows."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from calibrant.config.gate import GateOptions
@@ -42,10 +42,11 @@ class Trials:
         self._store, self._emit, self._reference, self._target, self.margin = store, emit, reference, target, margin
         self._stored = Reference.get(store, reference)
         self._glance = max(FEWEST_ROWS, round(GLANCE_BUDGET / (row_multiplies + 1)))
-        self._gate, self._least_agreement = gate, gate.min_detection_agreement
+        self._gate = gate
         if metric := self._stored.metric:
             allowed = metric.scorer.max_kl(gate.max_metric_loss)
             self._gate = gate.model_copy(update={"max_kl": min(gate.max_kl, allowed)})
+        self._limits = self._gate
         if any(layout.head for layout in self._stored.layouts):
             self._gate = self._gate.model_copy(update={"min_detection_agreement": self._aim_for_detections()})
         self._made: dict[tuple[Precision, ...], Trial] = {}
@@ -72,13 +73,12 @@ class Trials:
         key = tuple(precisions.values())
         if key not in self._made:
             announce(f"Trying plan {len(self._made) + 1}")
-            run = self._open(precisions)
+            run = self._open(self._emit(precisions))
             for limit in (self._glance, None) if 2 * self._glance <= self._stored.row_limit else (None,):
                 fidelity = measure_fidelity(self._store, self._reference, run, self._gate, limit=limit)
                 if not self.margin / CLEAR < fidelity.budget_share < self.margin * CLEAR:
                     break
-            limits = self._gate.model_copy(update={"min_detection_agreement": self._least_agreement})
-            if fidelity_of(fidelity.deviations, limits).budget_share <= self.margin:
+            if fidelity_of(fidelity.deviations, self._limits).budget_share <= self.margin:
                 self._sufficient.add(key)
             self._made[key] = Trial(
                 layers=Counter(precisions.values()),
@@ -91,10 +91,7 @@ class Trials:
 
     def outruns(self, precisions: Precisions, other: Precisions, lead: float = 0) -> bool:
         """Whether the first plan is faster beyond doubt, by more than that share."""
-        base, rival = (partial(self._open, plan, spin=True) for plan in (other, precisions))
-        race = Race(base, rival, self._gate.timing.threads)
-        for workload in Dataset(self._store, self._stored.rows).workloads(race.base, self._gate.timing.batch_size):
-            speed = race.measure(workload.runs, RACE_SECONDS, hasty=True)
+        for speed in self._race(self._emit(other), self._emit(precisions)):
             if speed.speedup <= 1 + lead + min(speed.noise, 0.1):
                 self.lost_while_busy |= speed.busy
                 return False
@@ -102,10 +99,7 @@ class Trials:
 
     def speeds(self, precisions: Precisions) -> list[Speed]:
         """Against the source model, for each workload that the gate will time."""
-        source = partial(open_in_runtime, self._store, self._store.path(self._stored.source), self._target.runtime)
-        race = Race(partial(source, spin=True), partial(self._open, precisions, spin=True), self._gate.timing.threads)
-        workloads = Dataset(self._store, self._stored.rows).workloads(race.base, self._gate.timing.batch_size)
-        speeds = [race.measure(workload.runs, RACE_SECONDS, hasty=True) for workload in workloads]
+        speeds = list(self._race(self._stored.source, self._emit(precisions)))
         self.lost_while_busy |= any(speed.busy for speed in speeds)
         return speeds
 
@@ -118,14 +112,20 @@ class Trials:
 
     def _aim_for_detections(self) -> float:
         """What the runtime itself loses, as OpenVINO does in bfloat16, is no plan's fault."""
-        source = open_in_runtime(self._store, self._store.path(self._stored.source), self._target.runtime)
+        source = self._open(self._stored.source)
         deviations = measure_fidelity(self._store, self._reference, source, self._gate).deviations
         found = next(each for each in deviations if each.kind == "detections")
         own = max(1 - found.agreement, 0)
         allowed = 1 - self._gate.min_detection_agreement
         return 1 - min(allowed, DETECTION_SHARE * allowed + own / self.margin)
 
-    def _open(self, precisions: Precisions, threads: int = 0, *, spin: bool = False) -> Session:
-        return open_in_runtime(
-            self._store, self._store.path(self._emit(precisions)), self._target.runtime, threads, spin=spin
+    def _race(self, base: Ref, rival: Ref) -> Iterator[Speed]:
+        """Times each workload only when it is asked for."""
+        race = Race(
+            partial(self._open, base, spin=True), partial(self._open, rival, spin=True), self._gate.timing.threads
         )
+        for workload in Dataset(self._store, self._stored.rows).workloads(race.base, self._gate.timing.batch_size):
+            yield race.measure(workload.runs, RACE_SECONDS, hasty=True)
+
+    def _open(self, model: Ref, threads: int = 0, *, spin: bool = False) -> Session:
+        return open_in_runtime(self._store, self._store.path(model), self._target.runtime, threads, spin=spin)
